@@ -1,0 +1,1 @@
+"""The options, address and preload files."""

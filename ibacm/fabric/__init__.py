@@ -1,0 +1,1 @@
+"""Moves datagrams and port events. Knows nothing of paths."""

@@ -1,0 +1,1 @@
+"""Netlink: path requests, device events and resources, IPoIB."""

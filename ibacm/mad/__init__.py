@@ -1,0 +1,1 @@
+"""Layouts of the SA and address-protocol datagrams. No I/O."""

@@ -1,0 +1,1 @@
+"""Destinations, endpoints and the SA client. Knows neither sockets nor pyverbs."""

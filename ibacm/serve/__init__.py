@@ -1,0 +1,1 @@
+"""Client sockets, the control socket and metrics."""

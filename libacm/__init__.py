@@ -1,0 +1,1 @@
+"""Resolve InfiniBand paths through an ibacm daemon."""
