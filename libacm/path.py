@@ -1,0 +1,98 @@
+"""The InfiniBand path record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+from construct import BitsInteger, Bytes, Flag, Int8ub, Int16ub, Int64ub, Padding
+
+from .addresses import NO_GID, Gid
+from .layout import Layout, bits, converted
+
+MTU_BYTES = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
+RATE_GBPS: dict[int, float] = {
+    **{2: 2.5, 3: 10, 4: 30, 5: 5, 6: 20, 7: 40, 8: 60, 9: 80, 10: 120, 11: 14, 12: 56, 13: 112},
+    **{14: 168, 15: 25, 16: 100, 17: 200, 18: 300, 19: 28, 20: 50, 21: 400, 22: 600, 23: 800},
+    24: 1200,
+}
+SELECTOR_EXACTLY = 2
+
+GID_FIELD = converted(Bytes(16), Gid, bytes)
+
+
+def selected(name: str) -> Any:
+    """Declare a 6-bit value under its 2-bit selector."""
+    return bits(f"{name}_selector" / BitsInteger(2), name / BitsInteger(6))
+
+
+@attrs.frozen
+class PathRecord:
+    """How to reach one port from another. `mtu`, `rate` and `packet_lifetime` are IBA codes."""
+
+    service_id: int = 0
+    dgid: Gid = attrs.field(default=NO_GID, converter=Gid)
+    sgid: Gid = attrs.field(default=NO_GID, converter=Gid)
+    dlid: int = 0
+    slid: int = 0
+    raw_traffic: bool = False
+    flow_label: int = 0
+    hop_limit: int = 0
+    traffic_class: int = 0
+    reversible: bool = False
+    num_paths: int = 0
+    pkey: int = 0
+    qos_class: int = 0
+    sl: int = 0
+    mtu_selector: int = 0
+    mtu: int = 0
+    rate_selector: int = 0
+    rate: int = 0
+    packet_lifetime_selector: int = 0
+    packet_lifetime: int = 0
+    preference: int = 0
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> PathRecord:
+        """The inverse of `bytes(path)`."""
+        if len(data) != PATH_RECORD.size:
+            raise ValueError(f"a path record has {PATH_RECORD.size} bytes, not {len(data)}")
+        return PATH_RECORD.decode(data)
+
+    def __bytes__(self) -> bytes:
+        return PATH_RECORD.encode(self)
+
+    @property
+    def mtu_bytes(self) -> int | None:
+        """None if the code is unset or unknown."""
+        return MTU_BYTES.get(self.mtu)
+
+    @property
+    def rate_gbps(self) -> float | None:
+        """None if the code is unset or unknown."""
+        return RATE_GBPS.get(self.rate)
+
+
+PATH_RECORD = Layout(
+    PathRecord,
+    "service_id" / Int64ub,
+    "dgid" / GID_FIELD,
+    "sgid" / GID_FIELD,
+    "dlid" / Int16ub,
+    "slid" / Int16ub,
+    bits(
+        "raw_traffic" / Flag,
+        Padding(3),
+        "flow_label" / BitsInteger(20),
+        "hop_limit" / BitsInteger(8),
+    ),
+    "traffic_class" / Int8ub,
+    bits("reversible" / Flag, "num_paths" / BitsInteger(7)),
+    "pkey" / Int16ub,
+    bits("qos_class" / BitsInteger(12), "sl" / BitsInteger(4)),
+    selected("mtu"),
+    selected("rate"),
+    selected("packet_lifetime"),
+    "preference" / Int8ub,
+    Padding(6),
+)
