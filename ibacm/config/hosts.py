@@ -1,0 +1,49 @@
+"""The hosts preload file: `name-or-IP GID` lines."""
+
+from __future__ import annotations
+
+import attrs
+
+from libacm.addresses import Address, Gid
+
+from .lines import Report, before_comment, quoted, read_lines, split_words
+from .values import name_or_ip
+
+
+@attrs.frozen(weakref_slot=False)
+class HostLine:
+    address: Address
+    gid: Gid
+
+
+def read_hosts(report: Report) -> tuple[HostLine, ...]:
+    """One entry for each address: its last. Raises `ConfigError`."""
+    found: dict[Address, HostLine] = {}
+    for number, text in read_lines(report):
+        try:
+            host = _parse(text)
+        except ValueError as error:
+            report.add(number, f"{error}; line ignored")
+            continue
+        earlier = found.get(host.address, host)
+        if earlier.gid != host.gid:
+            report.add(number, f"{host.address} was {earlier.gid} above; using {host.gid}")
+        found[host.address] = host
+    return tuple(found.values())
+
+
+def _parse(text: str) -> HostLine:
+    words = split_words(text)
+    if len(words) < 2:
+        raise ValueError(f"expected 'name-or-IP GID', not {quoted(text)}")
+    return HostLine(name_or_ip(words[0]), _port_gid(before_comment(words[1])))
+
+
+def _port_gid(word: str) -> Gid:
+    try:
+        gid = Gid(word)
+    except ValueError:
+        raise ValueError(f"{quoted(word)} is not a GID, such as fe80::200:0:0:201") from None
+    if gid.packed[0] == 0xFF or not any(gid.packed[8:]):
+        raise ValueError(f"{gid} is not the GID of a port")
+    return gid
