@@ -1,0 +1,50 @@
+"""The entry point: hand the command line to a word's module, or to the classic flags."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import re
+import signal
+import sys
+
+WORDS = ("status", "cache", "reload", "check", "doctor", "metrics", "monitor", "resource")
+
+_TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch")
+
+
+def find_word(argv: list[str]) -> int | None:
+    """Where the command word stands. In `-d monitor` it is a host, and so no word."""
+    for index, argument in enumerate(argv):
+        if argument not in WORDS:
+            continue
+        is_value = index > 0 and _TAKES_VALUE.fullmatch(argv[index - 1])
+        # The classic flags take no operands, so `-d resource show` can only be the word.
+        following = argv[index + 1] if index + 1 < len(argv) else "-"
+        if not is_value or not (following.startswith("-") or following in WORDS):
+            return index
+    return None
+
+
+def _dispatch(argv: list[str]) -> int:
+    index = find_word(argv)
+    module = "classic" if index is None else argv.pop(index)
+    status: int = importlib.import_module(f".{module}", __package__).main(argv)
+    return status
+
+
+def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
+    try:
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would report the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

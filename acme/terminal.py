@@ -1,0 +1,67 @@
+"""Colour, tables and progress bars, which appear only on a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, TextIO
+
+Style = Literal["bold", "dim", "red", "green", "yellow"]
+
+_CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
+_ESCAPE = re.compile(r"\x1b\[[0-9]+m")
+_NUMBER = re.compile(r"-|[0-9][0-9.,]*%?")
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """Whether `stream` is a terminal that can move its cursor."""
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, style: Style, stream: TextIO | None = None) -> str:
+    """`text` in colour, if `stream` (standard output) is a terminal and NO_COLOR is not set."""
+    if not is_terminal(stream or sys.stdout) or os.environ.get("NO_COLOR"):
+        return text
+    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns, numbers to the right. Cells may be painted, and must be printable."""
+    lines = [[paint(title, "bold") for title in header], *([*map(str, row)] for row in rows)]
+    for column in range(len(header)):
+        visible = [_ESCAPE.sub("", line[column]) for line in lines]
+        width = max(map(len, visible))
+        numeric = all(_NUMBER.fullmatch(cell) for cell in visible[1:] if cell)
+        for line, cell in zip(lines, visible):
+            padding = " " * (width - len(cell))
+            line[column] = padding + line[column] if numeric else line[column] + padding
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+@contextlib.contextmanager
+def progress(total: int, label: str) -> Iterator[Callable[[], object]]:
+    """Give a function to call after each item. The bar is on standard error, and is wiped."""
+    if total < 2 or not is_terminal(sys.stderr):
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    # miniters=1: lookups range from microseconds to seconds, which defeats tqdm's own estimate.
+    with tqdm(total=total, desc=label, unit="", leave=False, miniters=1) as bar:
+        yield bar.update
+
+
+def complain(message: object) -> None:
+    """One line on standard error, whoever chose the words."""
+    from libacm.addresses import printable
+
+    print(f"acme: {printable(str(message))}", file=sys.stderr)
+
+
+def print_json(document: object) -> None:
+    import json
+
+    print(json.dumps(document, indent=2))
