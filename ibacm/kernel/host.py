@@ -1,0 +1,107 @@
+"""The `Host` of a real Linux system."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator
+
+from ibacm.resolve.host import Host, InterfaceAddress
+from libacm.addresses import Address, Gid
+
+from . import ipoib, netlink, rtnetlink, uevents
+from .changes import Changes
+from .neighbours import Neighbours
+from .nldev import NOTIFY_GROUP
+
+_ANY_PORT = 9
+
+
+class _LinuxHost:
+    def __init__(self, log: logging.Logger, cleanup: contextlib.ExitStack) -> None:
+        self._log = log
+        self._network = cleanup.enter_context(contextlib.closing(Changes()))
+        self._network.add(netlink.open_socket(netlink.ROUTE, *rtnetlink.CHANGE_GROUPS))
+        self._devices = cleanup.enter_context(contextlib.closing(Changes()))
+        self._follow_devices()
+        requests = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
+        self._tables = rtnetlink.Tables(netlink.Requester(requests))
+        events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
+        self._neighbours = Neighbours(self._tables, events)
+        self._known: list[tuple[ipoib.Interface, Address]] = []
+        self._known_is_current = False
+
+    def _follow_devices(self) -> None:
+        try:
+            self._devices.add(netlink.open_socket(netlink.RDMA, NOTIFY_GROUP))
+        except OSError as error:
+            self._log.debug("no RDMA netlink (%s): following devices by uevents", error.strerror)
+        try:
+            sock = netlink.open_socket(netlink.UEVENT, uevents.KERNEL_GROUP)
+            self._devices.add(sock, uevents.parse_uevent)
+        except OSError as error:
+            self._log.warning("no uevents (%s): a device's removal may be missed", error.strerror)
+
+    def interface_addresses(self) -> list[InterfaceAddress]:
+        self._read_interfaces()
+        return [
+            InterfaceAddress(ip, interface.gid, interface.pkey)
+            for interface, ip in self._known
+            if interface.is_named_by(ip)
+        ]
+
+    def _read_interfaces(self) -> None:
+        """After a fault, such as a lack of descriptors, the last reading stands."""
+        try:
+            addresses = self._tables.addresses()
+            interfaces = {index: ipoib.read_interface(index) for index in dict(addresses)}
+        except (OSError, ValueError) as error:
+            self._log.warning("cannot read the IPoIB addresses: %s", error)
+            return
+        self._known = [(found, ip) for index, ip in addresses if (found := interfaces[index])]
+        self._known_is_current = True
+
+    def source_for(self, destination: Address) -> Address | None:
+        if not destination.is_ip:
+            return None
+        family = rtnetlink.family_of(destination)
+        try:
+            # A new one each time: a socket keeps the source of its first connection.
+            sock = socket.socket(family, socket.SOCK_DGRAM)
+        except OSError:
+            return self._tables.source_for(destination)  # slower, but needs no descriptor
+        try:
+            sock.connect((socket.inet_ntop(family, destination.data), _ANY_PORT))
+            source = sock.getsockname()[0]
+        except OSError:
+            return None
+        finally:
+            sock.close()
+        return Address(destination.type, socket.inet_pton(family, source))
+
+    async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
+        if not self._known_is_current:
+            self._read_interfaces()
+        indexes = {each.index for each, _ in self._known if each.is_on(port_gid, pkey)}
+        try:
+            for index in sorted(indexes):
+                if ip.is_ip and self._tables.is_on_link(index, ip):
+                    return await self._neighbours.find(index, ip)
+        except (OSError, ValueError) as error:
+            self._log.info("cannot look for %s in the neighbour table: %s", ip, error)
+        return None
+
+    async def wait_network_change(self) -> None:
+        await self._network.wait()
+        self._known_is_current = False
+
+    async def wait_device_change(self) -> None:
+        await self._devices.wait()
+
+
+@contextlib.asynccontextmanager
+async def open_linux_host(log: logging.Logger) -> AsyncIterator[Host]:
+    """Changes count from here on. Raises OSError only where routing netlink is forbidden."""
+    with contextlib.ExitStack() as cleanup:
+        yield _LinuxHost(log, cleanup)

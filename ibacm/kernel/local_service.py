@@ -1,0 +1,153 @@
+"""Answers the kernel's own path requests: how IPoIB, SRP, Lustre and NFS reach the cache."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import socket
+from collections.abc import Callable
+
+import trio
+
+from ibacm.resolve.host import Host
+from ibacm.resolve.requests import AddressRequest, Answer, PathRequest, Resolves
+from libacm.addresses import Address
+from libacm.path import PATH_RECORD, PathRecord
+from libacm.wire import Status
+
+from . import ipoib, ls_messages, netlink
+from .netlink import Message
+
+_BUFFER = 4 << 20  # room for some thousands of requests, as when a file system is mounted
+_NOT_LISTENING = "not answering the kernel's path requests, which go to the SA instead: %s"
+_REASONS: dict[int | None, str] = {
+    errno.EPERM: "that needs CAP_NET_ADMIN",
+    errno.EINVAL: "the kernel asks only in the initial network namespace",
+    errno.EPROTONOSUPPORT: "the kernel has no RDMA netlink",
+}
+
+
+def _check_that_replies_count() -> None:
+    """Reply to no request, and raise the kernel's refusal.
+
+    A listener whose replies are refused delays each of the kernel's queries by two seconds.
+    """
+    with netlink.open_socket(netlink.RDMA) as sock:
+        reply = Message(ls_messages.RESOLVE, ls_messages.FAILED | netlink.ACK)
+        netlink.Requester(sock).exchange(reply)
+
+
+def _say_why_not(error: OSError, log: logging.Logger) -> None:
+    # A kernel without RDMA has nothing to ask, so nothing is lost.
+    level = logging.INFO if error.errno == errno.EPROTONOSUPPORT else logging.WARNING
+    log.log(level, _NOT_LISTENING, _REASONS.get(error.errno, error))
+
+
+def open_socket(log: logging.Logger) -> socket.socket | None:
+    """A socket for `serve_kernel`, or None with the reason logged."""
+    try:
+        _check_that_replies_count()
+        return netlink.open_socket(netlink.RDMA, ls_messages.GROUP)
+    except OSError as error:
+        _say_why_not(error, log)
+        return None
+
+
+async def serve_kernel(
+    sock: socket.socket, resolver: Resolves, host: Host, log: logging.Logger
+) -> None:
+    """Run until cancelled. The socket may be systemd's, whose rights are not ours."""
+    try:
+        _check_that_replies_count()
+        netlink.set_membership(sock, ls_messages.GROUP, True)
+    except OSError as error:
+        _say_why_not(error, log)
+        netlink.set_membership(sock, ls_messages.GROUP, False)
+        await trio.sleep_forever()
+    sock.setblocking(False)
+    netlink.make_room(sock, _BUFFER)
+    service = LocalService(lambda reply: netlink.send(sock, reply), resolver, host, log)
+    while True:
+        await trio.lowlevel.wait_readable(sock)
+        batch = netlink.pending(sock)
+        if batch.overrun:
+            log.warning("some of the kernel's path requests were lost; it asks the SA for those")
+        for datagram in batch.datagrams:
+            service.handle(datagram)
+
+
+class LocalService:
+    """Gives each request one reply. As in C, a malformed one is refused without being counted."""
+
+    def __init__(
+        self, send: Callable[[Message], None], resolver: Resolves, host: Host, log: logging.Logger
+    ) -> None:
+        self._send = send
+        self._resolver = resolver
+        self._host = host
+        self._log = log
+
+    def handle(self, datagram: bytes) -> None:
+        for message in netlink.messages(datagram):
+            if message.type == netlink.ERROR:
+                self._log.info("the kernel refused a reply: %d", netlink.signed(message.body[:4]))
+            elif message.type >> 10 == ls_messages.CLIENT:
+                try:
+                    self._start(message)
+                except (OSError, ValueError) as error:
+                    self._log.info("refused a request from the kernel: %s", error)
+                    self._reply(ls_messages.failure(message))
+
+    def _start(self, request: Message) -> None:
+        if request.type == ls_messages.RESOLVE:
+            self._resolve_path(request, ls_messages.parse_resolve(request.body))
+        elif request.type == ls_messages.IP_RESOLVE:
+            self._resolve_ip(request, ls_messages.parse_ip_resolve(request.body))
+        else:
+            raise ValueError(f"type {request.type:#x} is unknown")
+
+    def _resolve_path(self, request: Message, question: ls_messages.PathQuestion) -> None:
+        reversible = question.path.reversible
+
+        def answered(answer: Answer) -> None:
+            path = _path_in(answer)
+            if path is None or (reversible and not path.reversible):
+                self._reply(ls_messages.failure(request))
+            else:
+                self._reply(ls_messages.path_reply(request, answer.path, reversible))
+
+        port = question.device, question.port
+        self._resolver.resolve(PathRequest(question.path, device_port=port), answered)
+
+    def _resolve_ip(self, request: Message, question: ls_messages.IpQuestion) -> None:
+        def answered(answer: Answer) -> None:
+            if path := _path_in(answer):
+                self._reply(ls_messages.gid_reply(request, path.dgid))
+            else:
+                self._reply(ls_messages.failure(request))
+
+        if source := self._source(question):
+            self._resolver.resolve(AddressRequest(question.ip, source), answered)
+        else:
+            self._resolver.count_refusal(Status.ESRCADDR)
+            answered(Answer(Status.ESRCADDR))
+
+    def _source(self, question: ls_messages.IpQuestion) -> Address | None:
+        """An address in the port and partition that the kernel means, of that family if any."""
+        interface = ipoib.read_interface(question.interface_index)
+        if interface is None:
+            return None
+        ours = self._host.interface_addresses()
+        sources = [each.address for each in ours if interface.is_on(each.gid, each.pkey)]
+        return min(sources, key=lambda source: source.type != question.ip.type, default=None)
+
+    def _reply(self, reply: Message) -> None:
+        try:
+            self._send(reply)
+        except OSError as error:
+            self._log.warning("cannot reply to the kernel: %s", error)
+
+
+def _path_in(answer: Answer) -> PathRecord | None:
+    usable = answer.status == Status.SUCCESS and len(answer.path) == PATH_RECORD.size
+    return PathRecord.from_bytes(answer.path) if usable else None
