@@ -180,9 +180,8 @@ class _Reader:
             raise _Unusable("half-written: its last line is cut short")
         if not self._inside:
             return
-        if self._adapter_lids and max(self._routes, default=0) < max(self._adapter_lids):
-            if self._wanted or self._routes:
-                raise _Unusable("half-written: its last block stops early")
+        if max(self._routes, default=0) < max(self._adapter_lids, default=0):
+            raise _Unusable("half-written: its last block stops early")
         # Rate codes have up to two digits, and the plug-in pads them.
         if re.search(r":\s*[12]$", self._unterminated):
             raise _Unusable("half-written: its last rate may be cut short")

@@ -1,0 +1,7 @@
+"""`python -m ibacm` is the `ibacm` program."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())

@@ -1,0 +1,100 @@
+"""The `ibacm` program. Each mode imports only what it needs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from . import __version__
+from .service import process
+from .service.errors import ServiceError
+
+_DEFAULT_PORT = 6125
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(1, f"{self.prog}: {message}\n")  # 1, as the C daemon
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    try:
+        if arguments.install_files is not None:
+            from .service.install import install_files
+
+            install_files(arguments.install_files)
+            return 0
+
+        process.exit_on_stop_signals()
+        process.raise_limits()
+        if arguments.simulate:
+            from .simulation import simulate
+
+            return simulate(arguments.simulate, arguments.port or _DEFAULT_PORT)
+
+        from .service.start import start
+
+        start(arguments.options, arguments.addresses, arguments.foreground, arguments.systemd)
+        return 0
+    except ServiceError as error:
+        print(f"ibacm: {error}", file=sys.stderr)
+        return 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="ibacm",
+        description="Resolve names, IP addresses, LIDs and GIDs to InfiniBand paths, and cache them.",
+        epilog="With no InfiniBand at hand, try: ibacm --simulate 3",
+    )
+    add = parser.add_argument
+    add("-D", dest="detach", action="store_true", help="detach once serving (the default)")
+    add("-P", dest="foreground", action="store_true", help="stay in the foreground")
+    add("-A", dest="addresses", metavar="addr_file", help="default: /etc/rdma/ibacm_addr.cfg")
+    add("-O", dest="options", metavar="opts_file", help="default: /etc/rdma/ibacm_opts.cfg")
+    add("--version", action="version", version=f"ibacm {__version__}")
+    add_mode = parser.add_mutually_exclusive_group().add_argument
+    add_mode(
+        "--systemd",
+        action="store_true",
+        help="stay in the foreground, take sockets from systemd and tell it when serving",
+    )
+    add_mode(
+        "--install-files",
+        metavar="ROOT",
+        help="put systemd units, sample configuration and man pages under ROOT, usually /",
+    )
+    add_mode(
+        "--simulate",
+        metavar="N",
+        type=_from_one_to(0xBFFF),
+        help="serve a made-up subnet of N hosts; needs neither root nor an adapter",
+    )
+    add(
+        "--port",
+        metavar="P",
+        type=_from_one_to(65535),
+        help=f"the TCP port of the simulated hosts (default: {_DEFAULT_PORT})",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.port and not arguments.simulate:
+        parser.error("--port goes with --simulate; a real daemon has the option server_port")
+    is_daemon = not arguments.simulate and arguments.install_files is None
+    if not is_daemon and (arguments.options or arguments.addresses or arguments.detach):
+        parser.error("-A, -O and -D go with neither --simulate nor --install-files")
+    if "" in (arguments.options, arguments.addresses, arguments.install_files):
+        parser.error("a path cannot be empty")
+    return arguments
+
+
+def _from_one_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"expected a number from 1 to {most}, not {text!r}")
+        return int(text)
+
+    return parse

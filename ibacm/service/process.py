@@ -1,0 +1,39 @@
+"""The process itself: its signals, its limits and its standard streams."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+from contextlib import suppress
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def exit_on_stop_signals() -> None:
+    """For as long as there is nothing to clean up, which includes the slow imports."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+
+
+def defer_stop_signals() -> list[int]:
+    """From now on, only note them in the list returned, so that no clean-up is cut short."""
+    received: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
+    return received
+
+
+def raise_limits() -> None:
+    """Every client costs a descriptor, and every queue locked memory."""
+    for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
+        _, hard = resource.getrlimit(limit)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (hard, hard))
+
+
+def fill_standard_streams() -> None:
+    """Were one closed, the lock or a socket would get its number, and stray output with it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

@@ -1,0 +1,146 @@
+"""The real daemon's life: take the node's resources, serve until a signal, give them back."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import attrs
+import trio
+
+from ibacm import __version__
+from ibacm.config.load import Config, load_config
+from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE, Options
+from ibacm.daemon import Daemon, Sockets
+from ibacm.fabric.interface import Fabric, FabricError
+from ibacm.fabric.verbs import VerbsFabric
+from ibacm.kernel import local_service
+from ibacm.kernel.host import open_linux_host
+
+from . import process, systemd
+from .errors import ServiceError
+from .listeners import Listeners
+from .lock import hold_lock
+from .logs import NOTICE, DaemonLog
+
+
+@attrs.frozen
+class ConfigFiles:
+    """The paths from the command line; None stands for the usual one."""
+
+    options: str | None
+    addresses: str | None
+
+    def load(self) -> Config:
+        """Only a file that was asked for by name is missed."""
+        named = [path for path in (self.options, self.addresses) if path]
+        return load_config(*self._paths(), required=named)
+
+    def reload(self, running: Config) -> Config:
+        """Raises `ConfigError` if a file cannot be read, or is gone."""
+        return load_config(*self._paths(), strict=True, required=running.files)
+
+    def _paths(self) -> tuple[str, str]:
+        return self.options or OPTIONS_FILE, self.addresses or ADDRESS_FILE
+
+
+def run_service(files: ConfigFiles, under_systemd: bool, on_serving: Callable[[], None]) -> None:
+    """Serve until SIGTERM or SIGINT. Raises `ServiceError`."""
+    inherited = systemd.inherited_sockets() if under_systemd else None
+    try:
+        fabric = VerbsFabric()
+    except FabricError as error:
+        raise ServiceError(str(error)) from error
+    config = files.load()
+
+    early_stops = process.defer_stop_signals()
+    with hold_lock(config.options.lock_file), closing(DaemonLog(config.options)) as log:
+        try:
+            with ExitStack() as cleanup:
+                service = Service(files, config, fabric, log, cleanup, inherited)
+                trio.run(service.serve, early_stops, on_serving)
+        except ServiceError as error:
+            log.logger.error("%s", error)
+            raise
+        except Exception as error:
+            log.logger.exception("stopped by an unexpected error")
+            raise ServiceError(
+                f"stopped by {error!r}; the details are in {config.options.log_file}"
+            ) from error
+
+
+class Service:
+    """Everything around the `Daemon`. Sockets open in `__init__`, and tasks start in `_start`."""
+
+    def __init__(
+        self,
+        files: ConfigFiles,
+        config: Config,
+        fabric: Fabric,
+        log: DaemonLog,
+        cleanup: ExitStack,
+        inherited: systemd.Inherited | None,
+    ) -> None:
+        self._files = files
+        self._config = config
+        self._fabric = fabric
+        self._log = log
+        self._under_systemd = inherited is not None
+
+        log.logger.log(NOTICE, "ibacm %s starting, PID %d", __version__, os.getpid())
+        log.report(config.problems)
+        log.logger.log(NOTICE, "options: %s", _changed_options(config.options) or "the defaults")
+
+        listeners = Listeners(cleanup, log.logger)
+        if inherited:
+            clients = listeners.adopt(inherited.listeners, config.options)
+        else:
+            clients = listeners.open(config.options)
+        kernel = (inherited and inherited.kernel) or local_service.open_socket(log.logger)
+        self._sockets = Sockets(clients, kernel and cleanup.enter_context(kernel))
+
+    async def serve(self, early_stops: list[int], on_serving: Callable[[], None]) -> None:
+        with trio.open_signal_receiver(*process.STOP_SIGNALS, signal.SIGHUP) as signals:
+            if early_stops:
+                return
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._start, on_serving)
+                async for number in signals:
+                    if number != signal.SIGHUP:
+                        break
+                    self._log.configure(self._config.options)
+                self._log.logger.log(NOTICE, "stopping on %s", signal.Signals(number).name)
+                self._notify("STOPPING=1")
+                nursery.cancel_scope.cancel()
+
+    async def _start(self, on_serving: Callable[[], None]) -> None:
+        logger = self._log.logger
+        async with open_linux_host(logger) as host, trio.open_nursery() as nursery:
+            daemon = Daemon(self._config, self._fabric, host, logger, socket.gethostname())
+            await nursery.start(daemon.run, self._sockets)
+            logger.log(NOTICE, "serving on %s", ", ".join(map(_address_of, self._sockets.clients)))
+            self._notify("READY=1")
+            on_serving()
+
+    def _notify(self, state: str) -> None:
+        if self._under_systemd:
+            systemd.notify(state, self._log.logger)
+
+
+def _changed_options(options: Options) -> str:
+    return ", ".join(
+        options.line(field.name)
+        for field in attrs.fields(Options)
+        if getattr(options, field.name) != field.default
+    )
+
+
+def _address_of(sock: socket.socket) -> str:
+    address = sock.getsockname()
+    if sock.family == socket.AF_UNIX:
+        return os.fsdecode(address)
+    host, port = address[:2]
+    return f"[{host}]:{port}" if sock.family == socket.AF_INET6 else f"{host}:{port}"
