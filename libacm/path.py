@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 from typing import Any
 
 import attrs
 from construct import BitsInteger, Bytes, Flag, Int8ub, Int16ub, Int64ub, Padding
 
 from .addresses import NO_GID, Gid
+from .errors import AcmError, bad_argument
 from .layout import Layout, bits, converted
 
 MTU_BYTES = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
@@ -71,6 +73,40 @@ class PathRecord:
     def rate_gbps(self) -> float | None:
         """None if the code is unset or unknown."""
         return RATE_GBPS.get(self.rate)
+
+    def to_ah_attr(self, port_num: int = 1, *, sgid_index: int = 0, grh: bool = False) -> Any:
+        """A pyverbs `AHAttr` for this path, leaving by the local port `port_num`.
+
+        It has a GRH if the path leaves the subnet or `grh` is set, as some ports require.
+        """
+        try:
+            from pyverbs.addr import GID, AHAttr, GlobalRoute
+        except ImportError as error:
+            raise AcmError(
+                errno.ENOSYS, "to_ah_attr needs pyverbs; install the package python3-pyverbs"
+            ) from error
+        try:
+            route = GlobalRoute(
+                dgid=GID(self.dgid.packed.hex(":", 2)),
+                flow_label=self.flow_label,
+                sgid_index=sgid_index,
+                hop_limit=self.hop_limit,
+                traffic_class=self.traffic_class,
+            )
+            return AHAttr(
+                dlid=self.dlid,
+                sl=self.sl,
+                # Right for any LMC: the port keeps the bits it needs, and has the others already.
+                src_path_bits=self.slid & 0x7F,
+                static_rate=self.rate,
+                is_global=int(grh or self.hop_limit > 0),
+                port_num=port_num,
+                gr=route,
+            )
+        except (OverflowError, TypeError) as error:
+            raise bad_argument(
+                f"a port, GID index or path field is out of range: {error}"
+            ) from None
 
 
 PATH_RECORD = Layout(

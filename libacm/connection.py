@@ -1,0 +1,192 @@
+"""One connection to a daemon: framing, transaction IDs, pipelining and connecting again.
+
+A connection serves one call at a time. It is dropped whenever a call ends with a request
+unanswered, so a late reply cannot reach a later call.
+"""
+
+from __future__ import annotations
+
+import errno
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from . import wire
+from .addresses import Address
+from .dialling import dial
+from .errors import ConnectionLost, ServiceTimeout, nonsense
+from .queries import STATUS_AT, TID_AT
+from .reports import counters_order
+from .services import ServiceName
+from .steps import Deadline, Ready, Steps
+from .wire import HEADER, ByteOrder, Opcode, Status
+
+WINDOW = 256
+
+_SIZE = HEADER.size
+# The C daemon marks some refusals as replies, but never these outcomes of a lookup.
+_LOOKUP_OUTCOMES = (Status.SUCCESS, Status.ENODATA, Status.ETIMEDOUT)
+
+
+def split_replies(buffer: bytearray, opcode: int) -> Iterator[bytes]:
+    """Take each whole reply off the front of `buffer`."""
+    order = wire.usual_order(opcode)
+    while len(buffer) >= _SIZE:
+        if buffer[0] != wire.VERSION or buffer[1] & wire.OPCODE_MASK != opcode:
+            raise nonsense(f"it begins {bytes(buffer[:8])!r}")
+        length_field = buffer[TID_AT - 2 : TID_AT]
+        if opcode == Opcode.PERF_QUERY:
+            order = counters_order(bytes(length_field))
+        length = int.from_bytes(length_field, order)
+        if length < _SIZE or (length > wire.MAX_REQUEST and opcode != Opcode.EP_QUERY):
+            raise nonsense(f"its length is {length}")
+        if len(buffer) < length:
+            return
+        reply = bytes(buffer[:length])
+        del buffer[:length]
+        yield reply
+
+
+def _shows_pipelining(request: bytes, reply: bytes) -> bool:
+    if reply[1] != Opcode.RESOLVE | wire.REPLY or reply[STATUS_AT] not in _LOOKUP_OUTCOMES:
+        return False
+    return not int.from_bytes(request[_SIZE : _SIZE + 4], sys.byteorder) & wire.QUERY_SA
+
+
+class Connection:
+    """Connects when it is first needed, and again after the daemon has gone away."""
+
+    def __init__(self, service: ServiceName) -> None:
+        self._service = service
+        self._socket: socket.socket | None = None
+        self._tid = 0
+        self._answered = 0
+        self.service_name = ""
+        # What has been learnt about the daemon at the other end:
+        self.pipelines = False
+        self._hung_up_on_pipelining = False
+        self.borrowed_source: Address | None = None
+        self.counter_order: ByteOrder = "big"
+
+    def open(self, deadline: Deadline) -> Steps[socket.socket]:
+        if self._socket is None:
+            service, self._socket = yield from dial(self._service, deadline)
+            self.service_name = service.name
+        return self._socket
+
+    def close(self) -> None:
+        """Without shutdown(), which would cut off a process that shares the socket by fork()."""
+        sock, self._socket = self._socket, None
+        self.pipelines, self.borrowed_source = False, None
+        if sock is not None:
+            sock.close()
+
+    def ask(self, request: bytes, deadline: Deadline) -> Steps[bytes]:
+        replies: dict[int, bytes] = {}
+        yield from self.exchange([request], replies.__setitem__, deadline)
+        return replies[0]
+
+    def exchange(
+        self, requests: Sequence[bytes], deliver: Callable[[int, bytes], None], deadline: Deadline
+    ) -> Steps[None]:
+        """Send requests of one opcode, and `deliver(index, reply)` as each is answered."""
+        unsent = deque(range(len(requests)))
+        while unsent:
+            was_open, answered = self._socket is not None, self._answered
+            in_flight: dict[bytes, int] = {}
+            try:
+                sock = yield from self.open(deadline)
+                if (
+                    yield from self._converse(sock, requests, unsent, in_flight, deliver, deadline)
+                ):
+                    return
+            except BaseException:
+                self.close()
+                raise
+            self.close()
+            # Asking twice is harmless. A new socket that brought no reply would only do so again.
+            if not was_open and self._answered == answered:
+                raise ConnectionLost(
+                    errno.ECONNRESET,
+                    f"{self.service_name} hung up without an answer; check that it is an ibacm, "
+                    "and see its log",
+                )
+            # On an old socket the likelier cause is a restart; a daemon of 2011 will do it again.
+            if len(in_flight) > 1 and not was_open:
+                self._hung_up_on_pipelining = True
+            unsent.extendleft(reversed(in_flight.values()))
+
+    def _converse(
+        self,
+        sock: socket.socket,
+        requests: Sequence[bytes],
+        unsent: deque[int],
+        in_flight: dict[bytes, int],
+        deliver: Callable[[int, bytes], None],
+        deadline: Deadline,
+    ) -> Steps[bool]:
+        """True when all are answered, False if the daemon hung up."""
+        opcode = requests[0][1]
+        outgoing, incoming = bytearray(), bytearray()
+        while unsent or in_flight:
+            room = (WINDOW if self.pipelines else 1) - len(in_flight)
+            for _ in range(min(room, len(unsent))):
+                index = unsent.popleft()
+                self._tid += 1
+                tid = self._tid.to_bytes(8, "big")
+                in_flight[tid] = index
+                outgoing += requests[index][:TID_AT] + tid + requests[index][_SIZE:]
+            if outgoing and not _send(sock, outgoing):
+                return False
+
+            # Wait to write only if no reply is due. A daemon that is blocked on writing to us
+            # reads nothing more, so waiting for it to read would be a deadlock.
+            stuck = bool(outgoing) and len(outgoing) > sum(
+                len(requests[index]) for index in list(in_flight.values())[1:]
+            )
+            yield Ready(sock, stuck, deadline.left())
+
+            answered = self._answered
+            if not _receive(sock, incoming):
+                return False
+            for reply in split_replies(incoming, opcode):
+                found = in_flight.pop(reply[TID_AT:_SIZE], None)
+                if found is None:
+                    raise nonsense("it answers no request")
+                self._answered += 1
+                if not (self.pipelines or self._hung_up_on_pipelining):
+                    self.pipelines = _shows_pipelining(requests[found], reply)
+                deliver(found, reply)
+            if self._answered == answered and not deadline.left():
+                raise no_answer(self.service_name, deadline)
+        if incoming:
+            self.close()  # whatever trails the last reply must not open the next one
+        return True
+
+
+def _send(sock: socket.socket, buffer: bytearray) -> bool:
+    """Send as much as fits. False if the daemon hung up."""
+    try:
+        del buffer[: sock.send(buffer, socket.MSG_NOSIGNAL)]
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return True
+
+
+def _receive(sock: socket.socket, buffer: bytearray) -> bool:
+    """Add what has arrived. False if the daemon hung up."""
+    try:
+        data = sock.recv(wire.MAX_REPLY)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    buffer += data
+    return bool(data)
+
+
+def no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:
+    return ServiceTimeout(
+        errno.ETIMEDOUT,
+        f"no answer from {service_name} in {deadline.timeout:g} s; "
+        "allow more time, or see whether the daemon is stuck",
+    )

@@ -1,0 +1,66 @@
+"""The seam between the protocol and its two faces.
+
+All protocol logic is written once, as generators over non-blocking sockets. Where one would have
+to wait it yields a step, which the blocking client and the trio client each wait for in their own
+way. A step may end early or late: the generator looks for itself at what has happened.
+"""
+
+from __future__ import annotations
+
+import math
+import socket
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeVar, Union
+
+from .errors import bad_argument
+
+DEFAULT_TIMEOUT = 30.0
+
+
+class Ready(NamedTuple):
+    """Wait until the socket is readable, or writable."""
+
+    socket: socket.socket
+    writable: bool
+    seconds: float
+
+
+class Pause(NamedTuple):
+    seconds: float
+
+
+class InThread(NamedTuple):
+    """Run a function that cannot be interrupted, and abandon it if it takes too long."""
+
+    function: Callable[[], None]
+    seconds: float
+
+
+Result = TypeVar("Result")
+Steps = Generator[Union[Ready, Pause, InThread], None, Result]
+
+
+def checked_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, (int, float)) or not timeout > 0:
+        raise bad_argument(f"a time-out is a positive number of seconds or None, not {timeout!r}")
+    return timeout
+
+
+class Deadline:
+    def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
+        self.timeout = timeout
+        self._clock = clock
+        self.renew()
+
+    def renew(self) -> None:
+        self._end = self._clock() + self.timeout
+
+    def left(self) -> float:
+        """Seconds, never negative, and at most a day, since poll() and locks have limits."""
+        return max(0.0, min(self._end - self._clock(), 86400.0))
+
+    def share(self, parts: int) -> Deadline:
+        """An earlier deadline, so that the first of several attempts leaves time for the rest."""
+        return Deadline((self._end - self._clock()) / parts, self._clock)
