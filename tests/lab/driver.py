@@ -16,6 +16,7 @@ C_IBACM = "/usr/sbin/ibacm"
 C_ACME = "/usr/bin/ib_acme"
 OUR_IBACM = str(Path(sys.executable).with_name("ibacm"))
 OUR_ACME = str(Path(sys.executable).with_name("acme"))
+WITHOUT_NET_RAW = "setpriv", "--bounding-set=-net_raw", "--inh-caps=-net_raw"
 
 
 def lid_of(host):
@@ -32,6 +33,11 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def read_trace(folder):
+    lines = (folder / "trace.jsonl").read_text().split("\n")
+    return [json.loads(line) for line in lines[:-1]]
 
 
 class Lab:
@@ -92,8 +98,7 @@ class Lab:
 
     def trace(self):
         """Every datagram and event so far."""
-        lines = (self.folder / "trace.jsonl").read_text().split("\n")
-        return [json.loads(line) for line in lines[:-1]]
+        return read_trace(self.folder)
 
     def log(self, host, name="ibacm.log"):
         file = self.path(host, f"log/{name}")

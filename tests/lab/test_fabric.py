@@ -1,0 +1,29 @@
+"""The real back end, under real pyverbs and against a real OpenSM."""
+
+import sys
+from pathlib import Path
+
+from tests.lab.driver import WITHOUT_NET_RAW
+
+OPEN_A_CHANNEL = """
+from ibacm.fabric.interface import NotPermitted
+from ibacm.fabric.verbs import VerbsFabric
+fabric = VerbsFabric()
+device = fabric.open(*fabric.devices())
+print(device.open_mad_channel(1, 0, 1).qpn)
+try:
+    device.open_channel(1, 0, 1)
+except NotPermitted as error:
+    print(error)
+"""
+
+
+def test_the_contract_and_what_is_particular_to_verbs_and_umad(lab):
+    inside = Path(__file__).with_name("inside_fabric.py")
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-W", "error"]
+    lab.run("host1", *pytest, inside, timeout=280)
+
+
+def test_without_cap_net_raw_only_umad_opens(lab):
+    result = lab.run("host1", *WITHOUT_NET_RAW, sys.executable, "-c", OPEN_A_CHANNEL)
+    assert result.stdout == "1\nthe Q_Key 0x80010000 needs CAP_NET_RAW\n"
