@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-import weakref
 from typing import Any
 
 import trio
