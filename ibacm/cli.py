@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="ibacm",
-        description="Resolve names, IP addresses, LIDs and GIDs to InfiniBand paths, and cache them.",
+        description="Resolve names, IPs, LIDs and GIDs to InfiniBand paths, and cache them.",
         epilog="With no InfiniBand at hand, try: ibacm --simulate 3",
     )
     add = parser.add_argument

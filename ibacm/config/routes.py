@@ -22,6 +22,7 @@ from .lines import ConfigError, Problem, Report, content, quoted, read_chunks
 MAX_ROUTE_FILE_SIZE = 64 << 30  # a full subnet of 49,151 LIDs makes 54 GiB
 
 _LAST_UNICAST_LID = 0xBFFF
+_MAX_KNOWN_ROWS = 100_000
 _LID = r"(0x[0-9a-f]{1,8}|[0-9]{1,8})"
 _NODE_TYPE = re.compile(r"channel|switch|router", re.IGNORECASE)
 _HEADER = re.compile(
@@ -88,6 +89,8 @@ class _Reader:
         self._inside = False
         self._found = False
         self._routes: dict[int, tuple[int, ...]] = {}  # by LID; empty if there is no route
+        self._known_rows: dict[str, tuple[int, tuple[int, ...]]] = {}  # blocks repeat each other
+        self._closed = False  # by the blank line that the plug-in puts after each block
         self._unterminated = ""
 
     def read(self) -> RouteBlock:
@@ -124,17 +127,23 @@ class _Reader:
                     break
             end = chunk.find("\n", position) + 1 or len(chunk)
             self._line += 1
-            self._take(content(chunk[position:end].rstrip("\n"), self._line, self._report))
+            line = chunk[position:end].rstrip("\n")
+            self._closed = not line
+            self._take(line)
             position = end
         self._unterminated = chunk[chunk.rfind("\n") + 1 :]
 
-    def _take(self, text: str) -> None:
+    def _take(self, line: str) -> None:
+        if self._inside and (row := self._known_rows.get(line)):
+            self._add_row(*row)
+            return
+        text = content(line, self._line, self._report)
         if not text:
             return
         if _NODE_TYPE.match(text):
             self._take_header(text)
         elif self._inside:
-            self._take_row(text)
+            self._take_row(line, text)
         elif not self._guids and not self._bad_headers:
             self._report.add(self._line, f"expected a port's header, not {quoted(text)}; ignored")
 
@@ -158,7 +167,7 @@ class _Reader:
             self._inside = self._found = True
             self._routes = {}
 
-    def _take_row(self, text: str) -> None:
+    def _take_row(self, line: str, text: str) -> None:
         try:
             lid, route = _parse_row(text)
         except ValueError as error:
@@ -170,15 +179,21 @@ class _Reader:
             elif row := re.match(_LID + r"\s*:", text, re.IGNORECASE):
                 self._routes.setdefault(_number(row[1]), ())
             return
+        if not self._wanted and len(self._known_rows) < _MAX_KNOWN_ROWS:
+            self._known_rows[line] = lid, route
+        self._add_row(lid, route)
+
+    def _add_row(self, lid: int, route: tuple[int, ...]) -> None:
         if self._routes.setdefault(lid, route) != route:
             self._routes[lid] = ()
             self._report.add(self._line, f"LID {lid} has two different rows; both are ignored")
 
     def _check_ending(self) -> None:
         last = content(self._unterminated, 0, Report(""))
-        if last and not (_ROW.fullmatch(last) or _HEADER.match(last)):
+        header = _HEADER.match(last)
+        if last and not (_ROW.fullmatch(last) or (header and header[0].endswith(","))):
             raise _Unusable("half-written: its last line is cut short")
-        if not self._inside:
+        if self._closed or not self._inside:
             return
         if max(self._routes, default=0) < max(self._adapter_lids, default=0):
             raise _Unusable("half-written: its last block stops early")
@@ -212,12 +227,9 @@ class _Reader:
 
         The file does not give the LMC, so this guess only excuses such rows and never uses them.
         """
-        for span in (128, 64, 32, 16, 8, 4, 2):
-            if self._adapter_lids and all(
-                base % span == 0 and base + span - 1 in self._routes
-                for base in self._adapter_lids
-                if base in self._routes or len(self._adapter_lids) == 1
-            ):
+        bases = self._adapter_lids
+        for span in 128, 64, 32, 16, 8, 4, 2:
+            if bases and all(lid % span == 0 and lid + span - 1 in self._routes for lid in bases):
                 return span
         return 1
 

@@ -1,0 +1,78 @@
+"""`acme -A` and `acme -O`: write the address and options files. Neither needs pyverbs."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import ibacm.etc
+from ibacm.config.addresses import AddressLine, default_addresses
+from ibacm.config.options import CONFIG_FOLDER
+
+from .terminal import complain
+
+SYSFS_DEVICES = Path("/sys/class/infiniband")
+
+_FAILED = -1  # the C program's status
+
+
+def generate(
+    address_file: str | None, options_file: str | None, folder: str | None, verbose: bool
+) -> int:
+    """Write each file that is named, within `folder`, and stop at the first failure."""
+    folder = folder or CONFIG_FOLDER
+    if address_file is not None:
+        if verbose:
+            print(f"Generating {os.path.join(folder, address_file)}")
+        lines = "".join(f"{line}\n" for line in _addresses())
+        if not lines:
+            complain(f"no InfiniBand port in {SYSFS_DEVICES}; is the adapter's driver loaded?")
+            return _FAILED
+        if not _write("address", folder, address_file, f"{_sample('ibacm_addr.cfg')}\n{lines}"):
+            return _FAILED
+        if verbose:
+            print(lines, end="")
+    if options_file is not None:
+        if verbose:
+            print(f"Generating {os.path.join(folder, options_file)}")
+        if not _write("option", folder, options_file, _sample("ibacm_opts.cfg")):
+            return _FAILED
+    return 0
+
+
+def _addresses() -> list[AddressLine]:
+    ports = []
+    active = None
+    for folder in sorted(SYSFS_DEVICES.glob("*/ports/*"), key=_natural_order):
+        with suppress(OSError, ValueError):  # a device may go at any time
+            if (folder / "link_layer").read_text().strip() != "InfiniBand":
+                continue
+            port = folder.parent.parent.name, int(folder.name)
+            if not active and (folder / "state").read_text().strip().endswith(": ACTIVE"):
+                active = port
+            ports.append(port)
+    return default_addresses(socket.gethostname(), ports, active)
+
+
+def _natural_order(path: Path) -> str:
+    """mlx5_2 comes before mlx5_10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(10), str(path))
+
+
+def _sample(name: str) -> str:
+    return Path(ibacm.etc.__file__).with_name("rdma").joinpath(name).read_text(encoding="utf-8")
+
+
+def _write(kind: str, folder: str, name: str, text: str) -> bool:
+    try:
+        path = Path(folder, name)
+        if not Path(name).is_absolute():
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="surrogateescape")
+    except OSError as error:
+        print(f"Failed to open {kind} configuration file: {error.strerror}")
+        return False
+    return True

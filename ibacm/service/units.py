@@ -1,0 +1,104 @@
+"""systemd units that name the installed programs, and fit around the units a node has."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+SERVICE = "ibacm.service"
+# Drop-ins apply in the order of their names, and ours must follow a site's override.conf.
+DROP_IN = "zz-python-ibacm.conf"
+
+_FOLDERS = (  # the first wins
+    "etc/systemd/system",
+    "usr/local/lib/systemd/system",
+    "usr/lib/systemd/system",
+    "lib/systemd/system",
+)
+_MARK = "Written by `ibacm --install-files`"
+_DROP_IN_HEADER = f"""\
+# {_MARK}, which may replace it.
+# To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
+
+[Service]
+"""
+
+
+@attrs.frozen
+class Programs:
+    ibacm: Path
+    acme: Path
+
+
+def is_ours(path: Path) -> bool:
+    """Whether an earlier run wrote this file, so that it may be replaced."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK.encode() in file.readline(200)
+
+
+def existing_unit(root: Path, name: str) -> Path | None:
+    """The distribution's or the site's own unit of this name."""
+    candidates = (root / folder / name for folder in _FOLDERS)
+    return next((path for path in candidates if path.is_file() and not is_ours(path)), None)
+
+
+def site_drop_ins(root: Path) -> list[Path]:
+    """The service's drop-ins but ours, in the order that systemd applies them."""
+    by_name = {
+        path.name: path
+        for folder in reversed(_FOLDERS)
+        for path in (root / folder / f"{SERVICE}.d").glob("*.conf")
+    }
+    return [path for name, path in sorted(by_name.items()) if name != DROP_IN and path.is_file()]
+
+
+def service_unit(template: str, programs: Programs) -> str:
+    named = {"ibacm": programs.ibacm, "acme": programs.acme}
+    return re.sub(r"(?<==)/usr/local/bin/(\w+)", lambda match: _quote(named[match[1]]), template)
+
+
+def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
+    """Run our program with the arguments that `existing` give, and add what they leave unset."""
+    settings = [setting for path in existing for setting in _service_settings(_text_of(path))]
+    commands = [value for key, value in settings if key == "ExecStart" and value]
+    arguments = _arguments(commands[-1]) if commands else "--systemd"
+    lines = [
+        "ExecStart=",
+        f"ExecStart={_quote(programs.ibacm)} {arguments}".rstrip(),
+        "ExecReload=",
+    ]
+    # Type goes with the arguments, so it stays as it is even where it is unset.
+    taken = {key for key, _ in settings} - {"ExecReload"} | {"ExecStart", "Type"}
+    ours = _service_settings(service_unit(template, programs))
+    lines += [f"{key}={value}" for key, value in ours if key not in taken]
+    return _DROP_IN_HEADER + "".join(f"{line}\n" for line in lines)
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="surrogateescape")
+
+
+def _service_settings(text: str) -> Iterator[tuple[str, str]]:
+    section = ""
+    for line in map(str.strip, text.replace("\\\n", " ").split("\n")):
+        if line.startswith("["):
+            section = line
+        elif section == "[Service]" and "=" in line and line[0] not in "#;":
+            key, _, value = line.partition("=")
+            yield key.strip(), value.strip()
+
+
+def _arguments(command: str) -> str:
+    """What follows the daemon's name, even behind a wrapper such as taskset."""
+    match = re.search(r"""/ibacm["']?(?:\s+(.*))?$""", command)
+    return (match[1] or "") if match else "--systemd"
+
+
+def _quote(program: Path) -> str:
+    text = str(program).replace("%", "%%")
+    return f'"{text}"' if " " in text else text
