@@ -34,6 +34,12 @@ def _dispatch(argv: list[str]) -> int:
     return status
 
 
+def _is_or_holds(error: BaseException, kind: type[BaseException]) -> bool:
+    """trio raises groups, a type that Python 3.9 does not have built in."""
+    members = getattr(error, "exceptions", ())
+    return isinstance(error, kind) or any(_is_or_holds(member, kind) for member in members)
+
+
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
@@ -42,9 +48,11 @@ def main(argv: list[str] | None = None) -> int:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
         finally:
             sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
+    except BaseException as error:
+        if _is_or_holds(error, KeyboardInterrupt):
+            return 128 + signal.SIGINT
+        if not _is_or_holds(error, BrokenPipeError):
+            raise
         # Python flushes once more at exit, and would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
