@@ -208,6 +208,10 @@ class MadChannel:
 
     detach = attach
 
+    @property
+    def closed(self) -> bool:
+        return self._fd < 0
+
     def close(self) -> None:
         descriptor, self._fd = self._fd, -1
         with contextlib.suppress(OSError):

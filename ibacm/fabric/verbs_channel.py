@@ -41,6 +41,7 @@ class VerbsChannel:
     def __init__(
         self, context: Any, native: NativeContext, port: int, pkey_index: int, recv_depth: int
     ) -> None:
+        self.closed = False
         self._native = native
         self._port = port
         self._pkey_index = pkey_index
@@ -186,6 +187,7 @@ class VerbsChannel:
                 self._native.set_attached(self._address, mgid.packed, mlid, False)
 
     def close(self) -> None:
+        self.closed = True
         self._failure = "the channel is closed"
         for group in list(self._groups):
             with contextlib.suppress(FabricError):

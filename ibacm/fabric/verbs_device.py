@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import weakref
 from typing import Any
 
 import trio
@@ -37,7 +36,7 @@ class VerbsDevice:
     def __init__(self, library: Libibverbs, sysfs: Sysfs, listed: ListedDevice) -> None:
         self._sysfs = sysfs
         self._listed = listed
-        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._channels: list[VerbsChannel | MadChannel] = []
         self._failed = False
         self._context: Any = None
         try:
@@ -110,18 +109,19 @@ class VerbsDevice:
     def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel:
         self._check_usable()
         depth = max(1, min(recv_depth, self._deepest_queue))
-        channel = VerbsChannel(self._context, self._native, port, pkey_index, depth)
-        self._channels.add(channel)
-        return channel
+        return self._keep(VerbsChannel(self._context, self._native, port, pkey_index, depth))
 
     def open_mad_channel(self, port: int, pkey_index: int, timeout: float) -> Channel:
         self._check_usable()
-        channel = MadChannel(self._sysfs.umad_node(self._name, port), pkey_index, timeout)
-        self._channels.add(channel)
+        return self._keep(MadChannel(self._sysfs.umad_node(self._name, port), pkey_index, timeout))
+
+    def _keep(self, channel: VerbsChannel | MadChannel) -> Channel:
+        # Left to the garbage collector, a QP that is attached to a group would never be freed.
+        self._channels = [other for other in self._channels if not other.closed] + [channel]
         return channel
 
     def close(self) -> None:
-        for channel in list(self._channels):
+        for channel in self._channels:
             channel.close()
         context, self._context = self._context, None
         # pyverbs stops at each object that would not close, but forgets it. The context itself
