@@ -8,9 +8,9 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-import ibacm.etc
 from ibacm.config.addresses import AddressLine, default_addresses
 from ibacm.config.options import CONFIG_FOLDER
+from ibacm.service.shipped import shipped_text
 
 from .terminal import complain
 
@@ -63,7 +63,7 @@ def _natural_order(path: Path) -> str:
 
 
 def _sample(name: str) -> str:
-    return Path(ibacm.etc.__file__).with_name("rdma").joinpath(name).read_text(encoding="utf-8")
+    return shipped_text(f"rdma/{name}")
 
 
 def _write(kind: str, folder: str, name: str, text: str) -> bool:

@@ -20,7 +20,7 @@ ADDRESS_FILE = f"{CONFIG_FOLDER}/ibacm_addr.cfg"
 
 _MTU_CODES = {size: code for code, size in MTU_BYTES.items()}
 _RATE_CODES = dict(sorted((int(gbps), code) for code, gbps in RATE_GBPS.items()))  # 2 is 2.5
-_SETTING = re.compile(r"([^\s=:]*)\s*[=:]?\s*(.*)", re.DOTALL)
+_SETTING = re.compile(r"([^\s=:]*)(?::|\s*=)?\s*(.*)", re.DOTALL)
 
 
 def _option(default: object, kind: Kind) -> Any:

@@ -7,14 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import ibacm.etc
+import ibacm
 from ibacm.config.options import Options
 
 from . import units
 from .errors import ServiceError, trying_to
+from .shipped import SHIPPED, shipped_text
 from .units import Programs
-
-SHIPPED = Path(ibacm.etc.__file__).parent
 
 _UNIT_FOLDER = "usr/local/lib/systemd/system"
 _SAMPLE_FOLDER = "usr/local/share/ibacm"
@@ -30,10 +29,13 @@ def install_files(root: str, programs: Programs | None = None) -> None:
         installer.put_units(programs)
         installer.put_configuration()
         installer.put_documents()
+    # Only now, so that a reader who stops early cannot leave the work half done.
+    print(*installer.outcomes, sep="\n")
     for path in hidden_by_sandbox(programs)[:1]:
-        _warn(
-            f"the service will not start: ProtectHome= hides {path}. "
-            "Install ibacm elsewhere, such as in /opt/ibacm, and run this again"
+        print(
+            f"ibacm: warning: the service will not start, since ProtectHome= hides {path}; "
+            "install ibacm elsewhere, such as in /opt/ibacm, and run this again",
+            file=sys.stderr,
         )
     print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
 
@@ -52,49 +54,65 @@ def hidden_by_sandbox(programs: Programs) -> list[Path]:
 class _Installer:
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.outcomes: list[str] = []
 
     def put_units(self, programs: Programs) -> None:
-        template = _shipped(f"systemd/{units.SERVICE}")
-        service = units.existing_unit(self._root, units.SERVICE)
-        if not service:
-            self._put(f"{_UNIT_FOLDER}/{units.SERVICE}", units.service_unit(template, programs))
-        if not units.existing_unit(self._root, "ibacm.socket"):
-            self._put(f"{_UNIT_FOLDER}/ibacm.socket", _shipped("systemd/ibacm.socket"))
-        if service:
-            existing = [service, *units.site_drop_ins(self._root)]
-            self._put(
-                f"etc/systemd/system/{units.SERVICE}.d/{units.DROP_IN}",
-                units.drop_in(template, programs, existing),
-            )
+        template = shipped_text(f"systemd/{units.SERVICE}")
+        self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
+        service = self._put_unit(units.SERVICE, units.service_unit(template, programs))
+        overrides = units.site_drop_ins(self._root)
+        drop_in = f"etc/systemd/system/{units.SERVICE}.d/{units.DROP_IN}"
+        if not units.is_ours(service) or units.set_command(overrides):
+            self._put(drop_in, units.drop_in(template, programs, [service, *overrides]))
+        else:
+            self._withdraw(drop_in)
+
+    def _put_unit(self, name: str, text: str) -> Path:
+        """Leave it to the distribution or the site if they have one. Return the one in force."""
+        ours = f"{_UNIT_FOLDER}/{name}"
+        if existing := units.existing_unit(self._root, name):
+            self._withdraw(ours)  # from before that one came, which it would hide
+            return existing
+        self._put(ours, text)
+        return self._root / ours
 
     def put_configuration(self) -> None:
         # No address file: an empty one would take away the default names.
-        self._put("etc/rdma/ibacm_opts.cfg", _shipped("rdma/ibacm_opts.cfg"))
+        self._put("etc/rdma/ibacm_opts.cfg", shipped_text("rdma/ibacm_opts.cfg"))
         # logrotate fails on a log that two of its files name.
         log = Options().log_file.encode()
         for path in sorted((self._root / "etc/logrotate.d").glob("*")):
             if path.is_file() and log in path.read_bytes():
-                print(f"kept   {path}")
+                self.outcomes.append(f"kept    {path}")
                 return
-        self._put("etc/logrotate.d/ibacm", _shipped("logrotate/ibacm"))
+        self._put("etc/logrotate.d/ibacm", shipped_text("logrotate/ibacm"))
 
     def put_documents(self) -> None:
         for page in sorted((SHIPPED / "man").iterdir()):
-            self._put(f"{_MAN_FOLDER}/man{page.suffix[1:]}/{page.name}", _shipped(page))
+            self._put(f"{_MAN_FOLDER}/man{page.suffix[1:]}/{page.name}", shipped_text(page))
         samples = [*SHIPPED.glob("rdma/*"), *SHIPPED.glob("*/*.conf"), *SHIPPED.glob("**/*.yml")]
         for sample in sorted(samples):
-            self._put(f"{_SAMPLE_FOLDER}/{sample.name}", _shipped(sample))
+            self._put(f"{_SAMPLE_FOLDER}/{sample.name}", shipped_text(sample))
 
     def _put(self, name: str, text: str) -> None:
-        path = self._root / name
+        path = self._within_root(name)
         with trying_to(f"write {path}"):
-            if not path.parent.resolve().is_relative_to(self._root):
-                raise ServiceError(f"cannot write {path}: a link leads out of {self._root}")
             if os.path.lexists(path) and not units.is_ours(path):
-                print(f"kept   {path}")
+                self.outcomes.append(f"kept    {path}")
                 return
             _write(path, text)
-        print(f"wrote  {path}")
+        self.outcomes.append(f"wrote   {path}")
+
+    def _withdraw(self, name: str) -> None:
+        if units.is_ours(path := self._within_root(name)):
+            path.unlink()
+            self.outcomes.append(f"removed {path}")
+
+    def _within_root(self, name: str) -> Path:
+        path = self._root / name
+        if not path.parent.resolve().is_relative_to(self._root):
+            raise ServiceError(f"cannot write {path}: a link leads out of {self._root}")
+        return path
 
 
 def _write(path: Path, text: str) -> None:
@@ -112,10 +130,6 @@ def _write(path: Path, text: str) -> None:
             temporary.unlink()
 
 
-def _shipped(name: str | Path) -> str:
-    return (SHIPPED / name).read_text(encoding="utf-8")
-
-
 def _installed_programs() -> Programs:
     """The scripts beside the one that is running, or for `python -m ibacm` the environment's."""
     running = Path(os.path.abspath(sys.argv[0]))
@@ -126,7 +140,3 @@ def _installed_programs() -> Programs:
                 raise ServiceError(f"systemd cannot run a program in {str(folder)!r}; move it")
             return programs
     raise ServiceError("cannot find the programs ibacm and acme; install the package with pip")
-
-
-def _warn(message: str) -> None:
-    print(f"ibacm: warning: {message}", file=sys.stderr)

@@ -64,23 +64,27 @@ def service_unit(template: str, programs: Programs) -> str:
 
 def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
     """Run our program with the arguments that `existing` give, and add what they leave unset."""
-    settings = [setting for path in existing for setting in _service_settings(_text_of(path))]
-    commands = [value for key, value in settings if key == "ExecStart" and value]
-    arguments = _arguments(commands[-1]) if commands else "--systemd"
+    arguments = _arguments(set_command(existing) or "")
     lines = [
         "ExecStart=",
         f"ExecStart={_quote(programs.ibacm)} {arguments}".rstrip(),
         "ExecReload=",
     ]
     # Type goes with the arguments, so it stays as it is even where it is unset.
-    taken = {key for key, _ in settings} - {"ExecReload"} | {"ExecStart", "Type"}
+    taken = {key for key, _ in _settings_in(existing)} - {"ExecReload"} | {"ExecStart", "Type"}
     ours = _service_settings(service_unit(template, programs))
     lines += [f"{key}={value}" for key, value in ours if key not in taken]
     return _DROP_IN_HEADER + "".join(f"{line}\n" for line in lines)
 
 
-def _text_of(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="surrogateescape")
+def set_command(files: list[Path]) -> str | None:
+    """The ExecStart that these files leave in force."""
+    return dict(_settings_in(files)).get("ExecStart")
+
+
+def _settings_in(files: list[Path]) -> Iterator[tuple[str, str]]:
+    for path in files:
+        yield from _service_settings(path.read_text(encoding="utf-8", errors="surrogateescape"))
 
 
 def _service_settings(text: str) -> Iterator[tuple[str, str]]:
@@ -95,7 +99,7 @@ def _service_settings(text: str) -> Iterator[tuple[str, str]]:
 
 def _arguments(command: str) -> str:
     """What follows the daemon's name, even behind a wrapper such as taskset."""
-    match = re.search(r"""/ibacm["']?(?:\s+(.*))?$""", command)
+    match = re.search(r"""(?:^|/)ibacm["']?(?:\s+(.*))?$""", command)
     return (match[1] or "") if match else "--systemd"
 
 

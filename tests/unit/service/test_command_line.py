@@ -1,0 +1,91 @@
+"""The `ibacm` program up to where it would need a fabric."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ibacm
+from ibacm.cli import main
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "-x",
+        "-O",
+        "start",
+        "--simulate 0",
+        "--simulate two",
+        "--simulate 2 --port 65536",
+        "--simulate 2 --systemd",
+        "--simulate 2 -O file",
+        "--port 7000",
+    ],
+)
+def test_a_bad_command_line_prints_the_usage_and_exits_1(capsys, arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(arguments.split())
+    assert ending.value.code == 1
+    assert capsys.readouterr().err.startswith("usage: ibacm")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as ending:
+        main(["--version"])
+    assert (ending.value.code, capsys.readouterr().out) == (0, f"ibacm {ibacm.__version__}\n")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start the daemon with a pyverbs whose import runs `code`."""
+
+    def start(mode, code):
+        (tmp_path / "pyverbs.py").write_text(f"{code}\nraise ModuleNotFoundError(name='pyverbs')")
+        (tmp_path / "opts").write_text(f"lock_file {tmp_path}/no/lock\nlog_file {tmp_path}/log")
+        return subprocess.Popen(
+            [sys.executable, "-m", "ibacm", mode, "-O", tmp_path / "opts", "-A", os.devnull],
+            env={**os.environ, "PYTHONPATH": str(tmp_path)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+@pytest.mark.parametrize("mode", ["-P", "-D"])
+def test_without_pyverbs_it_exits_with_one_line(start, mode):
+    daemon = start(mode, "")
+    out, error = daemon.communicate()
+    [line] = error.splitlines()
+    assert (daemon.returncode, out) == (1, "")
+    assert "python3-pyverbs" in line and "--simulate" in line
+
+
+HANG = "import time; print(flush=True); time.sleep(200)"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_the_imports_ends_it_with_0(start, number):
+    daemon = start("-P", HANG)
+    daemon.stdout.readline()
+    daemon.send_signal(signal.SIGHUP)
+    daemon.send_signal(number)
+    assert (daemon.communicate(), daemon.returncode) == (("", ""), 0)
+
+
+def test_a_signal_to_the_waiting_parent_ends_the_daemon_too(start):
+    parent = start("-D", HANG)
+    parent.stdout.readline()
+    parent.terminate()
+    assert parent.communicate()[1] == "ibacm: the daemon exited with status 0 before it served\n"
+    assert parent.returncode == 1
+
+
+def test_the_parent_reports_a_daemon_that_was_killed(start):
+    parent = start("-D", "import os; os.kill(os.getpid(), 9)")
+    assert parent.communicate()[1] == "ibacm: the daemon was killed by signal 9 before it served\n"
+    assert parent.returncode == 1

@@ -1,0 +1,159 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ibacm.service.errors import ServiceError
+from ibacm.service.install import install_files
+from ibacm.service.units import Programs
+
+UNITS = "usr/local/lib/systemd/system"
+DROP_IN = "etc/systemd/system/ibacm.service.d/zz-python-ibacm.conf"
+PACKAGED = {
+    "lib/systemd/system/ibacm.service": (
+        "[Service]\nType=notify\nExecStart=/usr/sbin/ibacm --systemd\nProtectHome=true\n"
+    ),
+    "lib/systemd/system/ibacm.socket": "[Socket]\nListenStream=/run/ibacm-unix.sock\n",
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def programs(tmp_path):
+    folder = tmp_path / "100% odd"
+    folder.mkdir()
+    for name in "ibacm", "acme":
+        (folder / name).touch(0o755)
+    return Programs(folder / "ibacm", folder / "acme")
+
+
+@pytest.fixture
+def install(root, programs):
+    """Install over these files, and return all that are there afterwards."""
+
+    def install(existing=None, programs=programs):
+        for name, text in (existing or {}).items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        install_files(str(root), programs)
+        files = (path for path in root.rglob("*") if path.is_file())
+        return {str(path.relative_to(root)): path.read_text() for path in files}
+
+    return install
+
+
+def quoted(program):
+    return f'"{str(program).replace("%", "%%")}"'
+
+
+def run_quietly(*command, **environment):
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, **environment}
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def verify(root, *folders):
+    run_quietly(
+        *("systemd-analyze", "verify", "ibacm.service", "ibacm.socket"),
+        SYSTEMD_UNIT_PATH="".join(f"{root / folder}:" for folder in folders),
+        MANPATH=str(root / "usr/local/share/man"),
+    )
+
+
+def test_a_bare_node_gets_units_that_name_the_programs(install, root, programs):
+    umask = os.umask(0o077)
+    try:
+        files = install()
+    finally:
+        os.umask(umask)
+    assert all(name.startswith(("etc/", "usr/local/")) for name in files)
+    assert all(path.stat().st_mode & 0o004 for path in root.rglob("*"))
+    assert DROP_IN not in files
+    assert "etc/rdma/ibacm_addr.cfg" not in files
+    service = files[f"{UNITS}/ibacm.service"]
+    assert f"\nExecStart={quoted(programs.ibacm)} --systemd\n" in service
+    assert f"\nExecReload={quoted(programs.acme)} reload\n" in service
+
+    tcp = {f"{UNITS}/ibacm.socket.d/tcp.conf": files["usr/local/share/ibacm/tcp.conf"]}
+    install(tcp)
+    verify(root, UNITS)
+
+
+def test_packaged_units_get_one_drop_in(install, root, programs):
+    files = install(PACKAGED)
+    assert [name for name in files if "systemd" in name and name not in PACKAGED] == [DROP_IN]
+    assert f"\nExecStart=\nExecStart={quoted(programs.ibacm)} --systemd\n" in files[DROP_IN]
+    assert "\nCapabilityBoundingSet=CAP_NET_RAW CAP_NET_ADMIN CAP_IPC_LOCK\n" in files[DROP_IN]
+    verify(root, "etc/systemd/system", "lib/systemd/system")
+
+
+@pytest.mark.parametrize("packaged", [PACKAGED, {}])
+def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, packaged):
+    override = (
+        "[Service]\nLimitNOFILE=900\nExecStart=\n"
+        "ExecStart=/usr/sbin/ibacm --systemd \\\n-O /srv/ibacm/opts\n"
+    )
+    files = install({**packaged, "etc/systemd/system/ibacm.service.d/override.conf": override})
+    assert f"ExecStart={quoted(programs.ibacm)} --systemd  -O /srv/ibacm/opts\n" in files[DROP_IN]
+    assert "LimitNOFILE" not in files[DROP_IN]
+
+
+def test_no_configuration_or_packaged_file_is_replaced(install, root):
+    theirs = {
+        **PACKAGED,
+        DROP_IN: "[Service]\n",
+        "etc/rdma/ibacm_opts.cfg": "log_level 2\n",
+        "etc/logrotate.d/rdma": "/var/log/ibacm.log {\n}\n",
+        "usr/local/share/man/man8/ibacm.8": "built from source\n",
+    }
+    files = install(theirs)
+    assert {name: files[name] for name in theirs} == theirs
+    assert "etc/logrotate.d/ibacm" not in files
+
+
+def test_a_second_run_follows_the_programs_and_the_packages(install):
+    moved = Programs(Path("/opt/new/ibacm"), Path("/opt/new/acme"))
+    install()
+    assert "=/opt/new/ibacm " in install(programs=moved)[f"{UNITS}/ibacm.service"]
+    files = install(PACKAGED)
+    assert DROP_IN in files and not any(name.startswith(UNITS) for name in files)
+
+
+def test_a_link_out_of_the_root_is_not_followed(install, root, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    root.mkdir()
+    (root / "etc").symlink_to(outside)
+    with pytest.raises(ServiceError, match="a link leads out"):
+        install()
+    assert list(outside.iterdir()) == []
+
+
+@pytest.mark.parametrize("folder", ["/home/ann/.local/bin", "/root/venv/bin"])
+def test_a_program_that_the_sandbox_hides_gets_a_warning(install, capsys, folder):
+    install(programs=Programs(Path(folder, "ibacm"), Path(folder, "acme")))
+    assert f"ProtectHome= hides {folder}/ibacm;" in capsys.readouterr().err
+
+
+def test_the_man_pages_and_the_logrotate_rule_are_sound(install, root):
+    files = install()
+    pages = [name.removeprefix("usr/local/share/man/") for name in files if "/man/" in name]
+    assert len(pages) == 7
+    for page in pages:
+        folder = root / "usr/local/share/man"
+        assert "NAME" in run_quietly(
+            "groff", "-man", "-ww", "-Tascii", "-P-cbu", "-s", "-I", folder, folder / page
+        )
+    assert "copytruncate" in files["etc/logrotate.d/ibacm"]
+    rule = root / "etc/logrotate.d/ibacm"
+    rule.write_text(rule.read_text().replace("/var/log", str(root)))
+    (root / "ibacm.log").write_text("line\n")
+    run_quietly("/usr/sbin/logrotate", "--force", "--state", root / "state", rule)
+    assert (root / "ibacm.log").read_text() == ""
+    assert (root / "ibacm.log.1.gz").exists()

@@ -1,0 +1,60 @@
+"""The files under /run, in a folder that stands in for it. TCP is tested in the lab."""
+
+import logging
+import os
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from ibacm.config.options import Options
+from ibacm.service import systemd
+from ibacm.service.errors import ServiceError
+from ibacm.service.listeners import Listeners
+
+LOG = logging.getLogger("test")
+
+
+@pytest.fixture
+def run():
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's path
+        yield Path(folder)
+
+
+def test_a_socket_that_replaced_ours_outlives_us(run):
+    with ExitStack() as cleanup, socket.socket(socket.AF_UNIX) as other:
+        Listeners(cleanup, LOG, run).open(Options())
+        (run / "ibacm-unix.sock").unlink()
+        other.bind(str(run / "ibacm-unix.sock"))
+    assert os.listdir(run) == ["ibacm-unix.sock"]
+
+
+def test_a_left_over_that_cannot_be_removed_is_named(run):
+    (run / "ibacm.sock").mkdir()
+    with ExitStack() as cleanup, pytest.raises(ServiceError, match=r"left-over .*/ibacm\.sock"):
+        Listeners(cleanup, LOG, run).open(Options())
+
+
+def test_with_only_tcp_from_systemd_the_unix_socket_is_ours(run):
+    tcp = socket.create_server(("127.0.0.1", 0))
+    with ExitStack() as cleanup:
+        sockets = Listeners(cleanup, LOG, run).adopt([tcp], Options())
+        assert [sock.family for sock in sockets] == [socket.AF_UNIX, socket.AF_INET]
+        assert sorted(os.listdir(run)) == ["ibacm-unix.sock", "ibacm.sock"]
+    assert os.listdir(run) == []
+
+
+def test_sockets_meant_for_another_process_are_left_alone(monkeypatch):
+    monkeypatch.setenv("LISTEN_PID", str(os.getppid()))
+    monkeypatch.setenv("LISTEN_FDS", "1")
+    assert systemd.inherited_sockets() == systemd.Inherited()
+
+
+def test_readiness_reaches_an_abstract_socket(monkeypatch):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("")
+        monkeypatch.setenv("NOTIFY_SOCKET", "@" + manager.getsockname()[1:].decode())
+        systemd.notify("READY=1", LOG)
+        assert manager.recv(100, socket.MSG_DONTWAIT) == b"READY=1"
