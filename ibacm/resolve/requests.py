@@ -10,7 +10,7 @@ from libacm.addresses import Address
 from libacm.path import PathRecord
 
 if TYPE_CHECKING:
-    from .destination import Route
+    from .destination import Destination
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class Answer:
     status: int
     path: bytes = b""  # the 64-byte record, on success
     chosen_source: Address | None = None  # if the request named none
-    route: Route | None = None  # if the same request may be answered the same while this lasts
+    cached: Destination | None = None  # has the answer to the same request, while it is good
 
 
 Reply = Callable[[Answer], None]

@@ -1,0 +1,252 @@
+"""Finding who has a name or an IP address: paced requests to peers, and the neighbour table."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import attrs
+import trio
+
+from libacm.addresses import Address, Gid
+from libacm.wire import Status
+
+from ..fabric.interface import FabricError, Target
+from ..mad.acm import PeerRequest
+from ..mad.sa import McMemberRecord
+from .counters import Count, Stage
+from .groups import Groups, group_target
+from .place import Place
+from .waiting import Line, Signal
+
+if TYPE_CHECKING:
+    from .destination import Destination
+
+# A request holds one of the `resolve_depth` slots until it is answered, or for this long. So a
+# silent peer delays others by little, and still the depth bounds what we send.
+PACE = 0.01
+_UNICAST_PATIENCE = 0.05
+_MOST_RESTARTS = 3
+
+# A long line that nobody answers would take minutes. Those who have waited are refused instead.
+_HOPELESS_SENDS = 200
+_HOPELESS_LINE = 256
+_HOPELESS_WAIT = 2.0
+
+
+@attrs.frozen
+class Sighting:
+    """A peer, heard from directly; or, with only its GID, found in the neighbour table."""
+
+    gid: Gid
+    lid: int = 0
+    qpn: int = 0
+    group: McMemberRecord | None = None
+
+
+@attrs.frozen
+class NotFound:
+    status: int
+    story: str  # whom we asked, how often, and the likely cause; empty if we never asked
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Question:
+    about: Destination
+    address: Address
+    source: Address
+    last_owner: Target | None  # asked first, which spares the group a request
+    submitted: float = attrs.Factory(trio.current_time)
+    exchange: _Exchange | None = None
+
+
+@attrs.define(eq=False)
+class _Exchange:
+    tid: int
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    group_joined: Signal = attrs.Factory(Signal)
+    sent: int = 0
+    problem: str = ""
+
+
+class Asker:
+    def __init__(
+        self,
+        place: Place,
+        groups: Groups,
+        source_tag: bytes,
+        done: Callable[[Destination, Sighting | NotFound], None],
+    ) -> None:
+        self._place = place
+        self._groups = groups
+        self._source_tag = source_tag
+        self._done = done
+        options = place.context.options
+        self._slots = trio.Semaphore(options.resolve_depth)
+        # Only so many retries queue for a slot, so that new questions keep their share.
+        self._retry_turns = trio.Semaphore(max(1, options.retries))
+        self._line: Line[Question] = Line()
+        self._by_tid: dict[int, Question] = {}
+        self._tids = itertools.count(place.context.random.getrandbits(63))
+        self._unanswered = 0
+        self.forbidden = False  # we lack CAP_NET_RAW, so there will never be a channel
+
+    def ask(self, question: Question) -> None:
+        """`done` is called once, later, unless the question is cancelled."""
+        if question.last_owner is None:
+            self._place.tally.count(Count.ADDR_QUERY)
+        self._line.add(question)
+
+    def cancel(self, question: Question) -> None:
+        self._line.discard(question)
+        if question.exchange:
+            self._by_tid.pop(question.exchange.tid, None)
+            question.exchange.scope.cancel()
+
+    def is_asking(self, tid: int) -> bool:
+        return tid in self._by_tid
+
+    def take_response(self, tid: int, sighting: Sighting) -> None:
+        if tid in self._by_tid:
+            self._finish(self._by_tid[tid], sighting)
+
+    def ask_again(self) -> None:
+        """We have joined the group, perhaps anew, so earlier requests may have gone nowhere."""
+        for question in self._by_tid.values():
+            assert question.exchange
+            question.exchange.group_joined.set()
+
+    async def announce(self, address: Address) -> None:
+        """Ask for an address of our own, so that everyone hears where it is."""
+        group = self._groups.base
+        if group:
+            request = PeerRequest(next(self._tids), list(self._groups.joined), address, address)
+            async with self._slots:
+                with contextlib.suppress(FabricError):
+                    await self._place.outlet.send(group_target(group), request.encode())
+                await trio.sleep(PACE)
+
+    async def run(self) -> NoReturn:
+        async with trio.open_nursery() as nursery:
+            while True:
+                await self._refuse_the_hopeless()
+                await self._line.wait()
+                await self._slots.acquire()
+                if not self._line:
+                    self._slots.release()
+                    continue
+                question = self._line.pop()
+                question.exchange = _Exchange(next(self._tids))
+                self._by_tid[question.exchange.tid] = question
+                nursery.start_soon(self._pursue, question, question.exchange)
+        raise AssertionError("unreachable")
+
+    def _finish(self, question: Question, result: Sighting | NotFound) -> None:
+        if question.exchange and question.exchange.tid not in self._by_tid:
+            return
+        if isinstance(result, Sighting):
+            self._unanswered = max(0, self._unanswered - 8)
+        self.cancel(question)
+        self._done(question.about, result)
+
+    async def _pursue(self, question: Question, exchange: _Exchange) -> None:
+        """Starts with a slot."""
+        with exchange.scope:
+            async with trio.open_nursery() as race:
+                if question.address.is_ip:
+                    race.start_soon(self._ask_the_kernel, question)
+                if self.forbidden:
+                    self._slots.release()
+                    await trio.sleep(_UNICAST_PATIENCE if question.address.is_ip else 0)
+                    story = "asked no peer: the daemon lacks CAP_NET_RAW"
+                    self._finish(question, NotFound(Status.ENODATA, story))
+                    return
+                await self._ask_peers(question, exchange)
+                self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
+                self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
+
+    async def _ask_the_kernel(self, question: Question) -> None:
+        place = self._place
+        gid = await place.context.host.find_neighbour(question.address, place.state.gid, place.pkey)
+        if gid:
+            self._finish(question, Sighting(gid))
+
+    async def _ask_peers(self, question: Question, exchange: _Exchange) -> None:
+        context = self._place.context
+        if question.last_owner:
+            await self._send(question, exchange, question.last_owner)
+            await trio.sleep(_UNICAST_PATIENCE)
+            self._place.tally.count(Count.ADDR_QUERY)
+            await self._take_slot_again()
+        tries = restarts = 0
+        while True:
+            subnet_delay = 2.0 ** (self._place.state.subnet_timeout - 8)
+            deadline = trio.current_time() + (context.options.timeout + subnet_delay) / 1000
+            await self._send(question, exchange)
+            tries += 1
+            if await exchange.group_joined.wait_until(deadline):
+                restarts = min(restarts + 1, _MOST_RESTARTS)
+            if tries - restarts > context.options.retries:
+                return
+            context.statistics.retries[Stage.ADDRESS] += 1
+            await self._take_slot_again()
+
+    async def _take_slot_again(self) -> None:
+        async with self._retry_turns:
+            await self._slots.acquire()
+
+    async def _send(
+        self, question: Question, exchange: _Exchange, to: Target | None = None
+    ) -> None:
+        """Send to the group unless told otherwise, and give up the slot once the pace allows."""
+        try:
+            self._unanswered = min(self._unanswered + 1, _HOPELESS_SENDS + 50)
+            group = self._groups.base
+            if group and not exchange.scope.cancel_called:
+                groups = list(self._groups.joined)
+                request = PeerRequest(exchange.tid, groups, question.address, question.source)
+                try:
+                    payload = request.encode(self._source_tag)
+                    await self._place.outlet.send(to or group_target(group), payload)
+                    exchange.sent += to is None
+                except FabricError as error:
+                    exchange.problem = str(error)
+            await trio.sleep(PACE)
+        finally:
+            self._slots.release()
+
+    def _story(self, question: Question, exchange: _Exchange) -> str:
+        group = self._groups.base
+        whom = f"group {group.mgid}" if group else "the multicast group"
+        tries = count_tries(exchange.sent)
+        if not exchange.sent:
+            cause = exchange.problem or f"we are not in it: {self._groups.problem}"
+        else:
+            cause = "no answer, so the peer is probably down, in another partition, or without"
+            cause += " an ibacm that has this address"
+        if question.address.is_ip:
+            tries += " and the IPoIB neighbour table"
+        return f"asked {whom} {tries}: {cause}"
+
+    async def _refuse_the_hopeless(self) -> None:
+        refused = 0
+        while (
+            self._unanswered >= _HOPELESS_SENDS
+            and len(self._line) > _HOPELESS_LINE
+            and trio.current_time() - self._line.oldest().submitted > _HOPELESS_WAIT
+        ):
+            self._finish(self._line.oldest(), NotFound(Status.ENOMEM, ""))
+            refused += 1
+            if refused % 100 == 0:
+                await trio.lowlevel.checkpoint()
+        if refused:
+            self._place.context.report(
+                f"{self._place}: refused {refused} waiting address lookups,"
+                " because hardly any before them was answered"
+            )
+
+
+def count_tries(tries: int) -> str:
+    return f"({tries} {'try' if tries == 1 else 'tries'})"

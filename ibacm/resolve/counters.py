@@ -1,0 +1,97 @@
+"""The seven counters of the client protocol, and the figures that are ours alone."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import enum
+import time
+
+import attrs
+
+from libacm.wire import Counters, Status
+
+
+class Count(enum.IntEnum):
+    ERROR = 0
+    RESOLVE = 1
+    NO_DATA = 2
+    ADDR_QUERY = 3
+    ADDR_CACHE = 4
+    ROUTE_QUERY = 5
+    ROUTE_CACHE = 6
+
+
+class Tally:
+    """The counters of a daemon, or of one of its endpoints.
+
+    `repeats` are requests answered from the server's memo. Each is a resolve and a route cache
+    hit, here and in the total; adding them up only when asked keeps a hit cheap.
+    """
+
+    __slots__ = ("_parts", "_total", "own", "repeats")
+
+    def __init__(self, total: Tally | None = None) -> None:
+        self.own = [0] * len(Count)
+        self.repeats = 0
+        self._total = total
+        self._parts: dict[object, Tally] = {}
+
+    def part(self, key: object) -> Tally:
+        """An endpoint's counters. They outlive it, so a port that bounces keeps them."""
+        if key not in self._parts:
+            self._parts[key] = Tally(self)
+        return self._parts[key]
+
+    def count(self, counter: Count) -> None:
+        self.own[counter] += 1
+        if self._total:
+            self._total.own[counter] += 1
+
+    def count_reply(self, status: int) -> None:
+        if status:
+            self.count(Count.NO_DATA if status == Status.ENODATA else Count.ERROR)
+
+    def read(self) -> Counters:
+        values = self.own.copy()
+        repeats = self.repeats + sum(part.repeats for part in self._parts.values())
+        values[Count.RESOLVE] += repeats
+        values[Count.ROUTE_CACHE] += repeats
+        return Counters(*values)
+
+
+LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+@attrs.define
+class Histogram:
+    """`counts[i]` are the times over the previous bound and up to bound i; the last, all above."""
+
+    counts: list[int] = attrs.Factory(lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.seconds += seconds
+
+
+class Stage(enum.Enum):
+    ADDRESS = "address"
+    ROUTE = "route"
+
+
+@attrs.define
+class Statistics:
+    retries: collections.Counter[Stage] = attrs.Factory(collections.Counter)
+    timeouts: collections.Counter[Stage] = attrs.Factory(collections.Counter)
+    drops: collections.Counter[str] = attrs.Factory(collections.Counter)  # datagrams, by reason
+    sa_busy: int = 0
+    stale_answers: int = 0
+    found: Histogram = attrs.Factory(Histogram)  # how long lookups took, by their outcome
+    failed: Histogram = attrs.Factory(Histogram)
+    last_errors: collections.deque[tuple[float, str]] = attrs.Factory(
+        lambda: collections.deque(maxlen=10)
+    )
+
+    def note_error(self, message: str) -> None:
+        self.last_errors.append((time.time(), message))

@@ -1,0 +1,153 @@
+"""Chooses the endpoint for each request."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from libacm.addresses import NO_GID, Address, AddressType, Gid
+from libacm.path import PathRecord
+from libacm.wire import Status
+
+from ..fabric.interface import Fabric, PortState
+from .context import Context
+from .counters import Count
+from .devices import Devices
+from .endpoint import Endpoint
+from .requests import AddressRequest, Answer, PathRequest, Reply, Request
+
+
+class Resolver:
+    def __init__(
+        self, context: Context, fabric: Fabric, hostname: str, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called whenever a request might now go to another endpoint."""
+        self.context = context
+        self.devices = Devices(context, fabric, hostname, self._index_addresses)
+        self._on_change = on_change
+        self._owners: dict[Address, Endpoint] = {}
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        """Endpoint number N is at index N - 1."""
+        return self.devices.endpoints
+
+    def resolve(self, request: Request, reply: Reply) -> None:
+        self.context.totals.count(Count.RESOLVE)
+        if isinstance(request, PathRequest):
+            status = self._resolve_path(request, reply)
+        else:
+            status = self._resolve_address(request, reply)
+        if status:
+            if not (isinstance(request, PathRequest) and request.query_sa):
+                self.context.totals.count_reply(status)
+            reply(Answer(status))
+
+    def count_refusal(self, status: int) -> None:
+        self.context.totals.count(Count.RESOLVE)
+        self.context.totals.count_reply(status)
+
+    def owner_of(self, address: Address) -> Endpoint | None:
+        if address.is_port_address:
+            return self.endpoint_for(PathRequest(_between(address, None)))
+        return self._owners.get(address)
+
+    def endpoint_for(self, request: PathRequest) -> Endpoint | None:
+        path = request.path
+        candidates = [
+            endpoint
+            for endpoint in self.endpoints
+            if request.device_port in (None, (endpoint.place.device_name, endpoint.place.port))
+            and _starts_at(endpoint.place.state, path)
+            and (not path.pkey or endpoint.place.is_partition(path.pkey))
+        ]
+        return _prefer_default(candidates)
+
+    def _index_addresses(self) -> None:
+        before = self._owners
+        self._owners = {
+            address: endpoint
+            for endpoint in reversed(self.endpoints)
+            for address in endpoint.addresses
+        }
+        # An address that came to us or left us is no longer where our other endpoints found it.
+        for address in before.keys() | self._owners.keys():
+            if before.get(address) is not self._owners.get(address):
+                for endpoint in self.endpoints:
+                    if address not in endpoint.addresses:
+                        endpoint.forget_learnt(address)
+        self._on_change()
+
+    def _resolve_path(self, request: PathRequest, reply: Reply) -> int:
+        if not (request.query_sa or request.path.dlid or request.path.dgid != NO_GID):
+            return Status.EDESTADDR
+        endpoint = self.endpoint_for(request)
+        if endpoint is None:
+            return Status.ESRCADDR
+        if request.query_sa:
+            endpoint.query_sa(request, reply)
+        else:
+            endpoint.resolve_path(request, reply)
+        return Status.SUCCESS
+
+    def _resolve_address(self, request: AddressRequest, reply: Reply) -> int:
+        destination, source = request.destination, request.source
+        if source is None and destination.is_port_address:
+            return Status.EDESTTYPE
+        if source is None and destination.is_ip:
+            source = self.context.host.source_for(destination)
+            endpoint = self._owners.get(source) if source else None
+        elif source is None:
+            endpoint = _prefer_default(self.endpoints)
+        else:
+            endpoint = self.owner_of(source)
+        if endpoint is None:
+            return Status.ESRCADDR
+        if destination.is_port_address:
+            path = _between(source, destination)
+            if not path.dlid and path.dgid == NO_GID:
+                return Status.EDESTADDR
+            endpoint.resolve_path(PathRequest(path, request.nodelay, remote=request.remote), reply)
+            return Status.SUCCESS
+        if not destination.data:
+            return Status.EDESTADDR
+        if source is None or source.is_port_address:
+            source = endpoint.default_source
+        if request.source is None:
+            reply = functools.partial(_name_the_source, reply, source)
+        endpoint.resolve(destination, source, request.nodelay, request.remote, reply)
+        return Status.SUCCESS
+
+
+def _name_the_source(reply: Reply, source: Address, answer: Answer) -> None:
+    reply(Answer(answer.status, answer.path, source, answer.cached))
+
+
+def _prefer_default(endpoints: list[Endpoint]) -> Endpoint | None:
+    defaults = [endpoint for endpoint in endpoints if endpoint.place.is_default]
+    return next(iter(defaults or endpoints), None)
+
+
+def _between(source: Address | None, destination: Address | None) -> PathRecord:
+    """The path that says the same as LID and GID entries."""
+    (sgid, slid), (dgid, dlid) = _gid_and_lid(source), _gid_and_lid(destination)
+    return PathRecord(dgid=dgid, sgid=sgid, dlid=dlid, slid=slid)
+
+
+def _gid_and_lid(address: Address | None) -> tuple[Gid, int]:
+    if address and address.type is AddressType.GID:
+        return Gid(address.data), 0
+    if address and address.type is AddressType.LID:
+        return NO_GID, int.from_bytes(address.data, "big")
+    return NO_GID, 0
+
+
+def _starts_at(port: PortState, path: PathRecord) -> bool:
+    if path.sgid != NO_GID:
+        return path.sgid in port.gids
+    if path.slid:
+        return port.owns_lid(path.slid)
+    if path.dgid == NO_GID:
+        return True
+    prefix = path.dgid.packed[:8]
+    return any(gid.packed[:8] == prefix for gid in port.gids)
