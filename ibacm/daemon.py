@@ -1,0 +1,97 @@
+"""One whole daemon: wires the sockets, the resolver, the fabric and the kernel together."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Sequence
+from random import Random
+from typing import NoReturn
+
+import attrs
+import trio
+
+from .config.load import Config
+from .config.options import Options
+from .fabric.interface import Fabric
+from .limits import Limits
+from .resolve.context import Context
+from .resolve.host import Host
+from .resolve.resolver import Resolver
+from .serve.memo import Memo
+from .serve.server import Server
+
+# The options that a running daemon can change. The others shape its sockets, queues or groups.
+RELOADABLE = frozenset(
+    [
+        *["log_level", "timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
+        *["route_preload", "route_data_file", "addr_preload", "addr_data_file"],
+        *["support_ips_in_addr_cfg", "serve_stale", "announce", "route_key", "negative_timeout"],
+    ]
+)
+
+
+@attrs.frozen
+class Sockets:
+    """Bound and listening. The caller makes them, and closes them."""
+
+    clients: Sequence[socket.socket]
+    kernel: socket.socket | None = None
+
+
+class Daemon:
+    def __init__(
+        self,
+        config: Config,
+        fabric: Fabric,
+        host: Host,
+        log: logging.Logger,
+        hostname: str,
+        *,
+        limits: Limits | None = None,
+        random: Random | None = None,
+        shares_process: bool = False,
+    ) -> None:
+        self.context = Context(config, host, log, limits or Limits(), random or Random())
+        self._memo = Memo(self.context.limits.memo_entries)
+        self.resolver = Resolver(self.context, fabric, hostname, self._memo.clear)
+        self.server = Server(self.resolver, self._memo, linger=not shares_process)
+
+    async def run(
+        self, sockets: Sockets, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Serve until cancelled."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._follow_the_network)
+            await nursery.start(self.resolver.devices.run)
+            if sockets.clients:
+                nursery.start_soon(self.server.run, sockets.clients)
+            if sockets.kernel:
+                from .kernel.local_service import serve_kernel
+
+                context = self.context
+                nursery.start_soon(
+                    serve_kernel, sockets.kernel, self.resolver, context.host, context.log
+                )
+            task_status.started()
+
+    async def reconfigure(self, config: Config) -> list[str]:
+        """Take on what can change now, and name the options that need a restart."""
+        old, new = self.context.options, config.options
+        names = [field.name for field in attrs.fields(Options)]
+        changed = [name for name in names if getattr(old, name) != getattr(new, name)]
+        kept = {name: getattr(old, name) for name in changed if name not in RELOADABLE}
+        self.context.config = attrs.evolve(config, options=attrs.evolve(new, **kept))
+        devices = self.resolver.devices
+        devices.arrange(changed=True)
+        for port in devices.ports:
+            port.preloader.reload(port.endpoints)
+        for port in devices.ports:
+            await port.preloader.wait()
+        return list(kept)
+
+    async def _follow_the_network(self) -> NoReturn:
+        while True:
+            await self.context.host.wait_network_change()
+            self._memo.forget_routed()
+            self.resolver.devices.read_interfaces()

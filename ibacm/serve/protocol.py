@@ -1,0 +1,149 @@
+"""The daemon's side of the client protocol: framing, and the answer to each kind of request."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from libacm import wire
+from libacm.addresses import ADDRESS_SIZE, Address, AddressType
+from libacm.path import PATH_RECORD
+from libacm.wire import ENTRY, HEADER, ByteOrder, Entry, Header, Opcode, Status
+
+from ..resolve.endpoint import Endpoint
+from ..resolve.requests import AddressRequest, Answer, PathRequest, Request
+from ..resolve.resolver import Resolver
+
+PROVIDER = b"ibacmp"
+PATH_ENTRY_START = ENTRY.encode(Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, b""))[:-ADDRESS_SIZE]
+_ENTRY_END = HEADER.size + ENTRY.size
+_MOST_ADDRESSES = (wire.MAX_REPLY - HEADER.size - wire.ENDPOINT_HEADER.size) // ADDRESS_SIZE
+_ADDRESS_TYPES = frozenset(AddressType)
+
+
+class Unframeable(Exception):
+    """The length field cannot be right, so we cannot tell where the next request starts."""
+
+
+class Refused(Exception):
+    def __init__(self, status: Status) -> None:
+        self.status = status
+
+
+def framing(data: bytes, start: int = 0) -> tuple[int, ByteOrder]:
+    """The length of the request at `start`, and the order that it was in. Needs 8 bytes."""
+    opcode, field = data[start + 1], data[start + 6 : start + 8]
+    # The 2011 protocol has host order throughout, and nothing is known of other opcodes.
+    for order in wire.usual_order(opcode), sys.byteorder:
+        length = int.from_bytes(field, order)
+        if HEADER.size <= length <= wire.MAX_REQUEST:
+            return length, order
+    raise Unframeable
+
+
+def is_resolve(request: bytes) -> bool:
+    return request[0] == wire.VERSION and request[1] & wire.OPCODE_MASK == Opcode.RESOLVE
+
+
+def is_sa_query(request: bytes) -> bool:
+    if len(request) < _ENTRY_END:
+        return False
+    first = ENTRY.decode(request, HEADER.size)
+    return first.type == wire.PATH_TYPE and bool(first.flags & wire.QUERY_SA)
+
+
+def parse_resolve(request: bytes, remote: bool) -> Request:
+    """Raises `Refused`."""
+    entries = wire.entries(request)
+    if not entries and len(request) > HEADER.size:
+        partial = ENTRY.decode(request.ljust(_ENTRY_END, b"\0"), HEADER.size)
+        if partial.type == wire.PATH_TYPE:
+            raise Refused(Status.EINVAL)
+    if entries and entries[0].type == wire.PATH_TYPE:
+        flags = entries[0].flags
+        if flags & wire.QUERY_SA and len(request) != _ENTRY_END:
+            raise Refused(Status.EINVAL)
+        path = PATH_RECORD.decode(entries[0].data)
+        return PathRequest(path, bool(flags & wire.NODELAY), bool(flags & wire.QUERY_SA), remote)
+    source = destination = None
+    nodelay = False
+    for entry in entries:
+        if entry.flags & wire.SOURCE:
+            source = _only(source, entry, Status.ESRCADDR, Status.ESRCTYPE)
+        if entry.flags & wire.DESTINATION:
+            destination = _only(destination, entry, Status.EDESTADDR, Status.EDESTTYPE)
+            nodelay = bool(entry.flags & wire.NODELAY)
+    if destination is None:
+        raise Refused(Status.EDESTTYPE)
+    return AddressRequest(destination, source, nodelay, remote)
+
+
+def _only(earlier: Address | None, entry: Entry, twice: Status, bad_type: Status) -> Address:
+    if earlier:
+        raise Refused(twice)
+    if entry.type not in _ADDRESS_TYPES:
+        raise Refused(bad_type)
+    return Address.from_wire(entry.type, entry.data)
+
+
+def resolve_reply(request: bytes, answer: Answer) -> bytes:
+    body = b""
+    if is_sa_query(request):
+        body = request[HEADER.size :]
+        if answer.path:
+            body = body[:-ADDRESS_SIZE] + answer.path
+    elif not answer.status:
+        body = PATH_ENTRY_START + answer.path
+        if answer.chosen_source:
+            body += ENTRY.encode(Entry.of(wire.SOURCE, answer.chosen_source))
+    return wire.message(request[1] | wire.REPLY, body, tid=request[8:16], status=answer.status)
+
+
+def query_reply(request: bytes, resolver: Resolver) -> bytes:
+    """The reply to anything but a resolve."""
+    header = HEADER.decode(request)
+    _, order = framing(request)
+    opcode = header.opcode & wire.OPCODE_MASK
+    status, data, body = Status.EINVAL, b"", b""
+    if header.version == wire.VERSION and opcode == Opcode.PERF_QUERY:
+        status, data, body = _counters(header, wire.entries(request), order, resolver)
+    elif header.version == wire.VERSION and opcode == Opcode.EP_QUERY:
+        number, port = header.data[:2]
+        endpoints = [each for each in resolver.endpoints if port in (0, each.place.port)]
+        data = bytes([number])
+        if 1 <= number <= len(endpoints):
+            status, body = Status.SUCCESS, _describe(endpoints[number - 1])
+    opcode = header.opcode | wire.REPLY
+    return wire.message(opcode, body, tid=header.tid, status=status, data=data, order=order)
+
+
+def _counters(
+    header: Header, entries: Sequence[Entry], order: ByteOrder, resolver: Resolver
+) -> tuple[Status, bytes, bytes]:
+    number = header.data[1]
+    tally = resolver.context.totals
+    if entries[0].flags & wire.SOURCE if entries else number:
+        endpoint = None
+        if number:
+            endpoint = next(iter(resolver.endpoints[number - 1 :]), None)
+        elif entries[0].type == wire.PATH_TYPE:
+            endpoint = resolver.endpoint_for(PathRequest(PATH_RECORD.decode(entries[0].data)))
+        elif entries[0].type in _ADDRESS_TYPES:
+            endpoint = resolver.owner_of(Address.from_wire(entries[0].type, entries[0].data))
+        if endpoint is None:
+            return Status.ESRCADDR, header.data[:2], b""
+        tally = endpoint.place.tally
+    counters = tally.read()
+    return Status.SUCCESS, bytes([len(counters), number]), wire.COUNTERS[order].pack(*counters)
+
+
+def _describe(endpoint: Endpoint) -> bytes:
+    place = endpoint.place
+    texts = list(endpoint.addresses.values())[:_MOST_ADDRESSES]
+    header = wire.EndpointHeader(
+        place.device.guid, place.port, place.device.port_count, place.pkey, len(texts), PROVIDER
+    )
+    fields = (text.encode("utf-8", "surrogateescape")[:ADDRESS_SIZE] for text in texts)
+    return wire.ENDPOINT_HEADER.encode(header) + b"".join(
+        field.ljust(ADDRESS_SIZE, b"\0") for field in fields
+    )
