@@ -1,0 +1,198 @@
+"""A subnet administrator that knows paths, groups and subscriptions, and can be overloaded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from libacm.addresses import NO_GID, Gid
+from libacm.path import PATH_RECORD, RATE_GBPS, SELECTOR_EXACTLY, PathRecord
+
+from ...mad.sa import (
+    BUSY,
+    INFORM_INFO,
+    MC_MEMBER_RECORD,
+    NOTICE,
+    SA_MAD,
+    SA_QPN,
+    TRAP_GID_CAME,
+    TRAP_GID_WENT,
+    Attribute,
+    Method,
+    Notice,
+    SaMad,
+    SaStatus,
+    parse_sa_mad,
+)
+from ..interface import FIRST_MULTICAST_LID, FULL_MEMBER, PARTITION_MASK, Datagram, Target
+from .adapter import SimulatedPort, may_talk
+
+if TYPE_CHECKING:
+    from .subnet import Packet, Subnet
+
+_SM_PKEY = 0xFFFF
+_PACKET_LIFETIME = 18
+_UNSUPPORTED = 0x0C
+_REPORT_TRIES = 4
+
+
+class _Refusal(Exception):
+    def __init__(self, status: SaStatus) -> None:
+        self.status = status
+
+
+class SimulatedSa:
+    def __init__(self, subnet: Subnet) -> None:
+        self._subnet = subnet
+        self.is_running = True
+        self.seconds_per_query = 0.0
+        self.queue_limit = 1 << 30
+        self.answers_busy_when_full = False  # otherwise it says nothing
+        self.service_level: Callable[[PathRecord], int] = lambda query: 0  # the QoS policy
+        self.path_queries = 0  # as they arrive, whatever becomes of them
+        self.subscriptions: set[tuple[SimulatedPort, int, int]] = set()  # with QPN and trap
+        self._mlids: dict[Gid, int] = {}
+        self._members: dict[int, dict[SimulatedPort, None]] = {}
+        self._next_mlid = itertools.count()
+        self._tids = itertools.count(1)
+        self._unacknowledged: set[int] = set()
+        self._free_at = 0.0
+        self._queued = 0
+
+    def forget(self) -> None:
+        self.subscriptions.clear()
+        self._mlids.clear()
+        self._members.clear()
+
+    def members(self, mlid: int) -> dict[SimulatedPort, None]:
+        return self._members.get(mlid, {})
+
+    def report(self, port: SimulatedPort) -> None:
+        """A port has come or gone."""
+        if not port.state.active:
+            for members in self._members.values():
+                members.pop(port, None)
+        trap = TRAP_GID_CAME if port.state.active else TRAP_GID_WENT
+        record = NOTICE.encode(Notice(trap, port.state.gid, issuer_lid=self._subnet.sm_lid))
+        for subscriber, qpn, wanted in list(self.subscriptions):
+            if wanted == trap:
+                mad = SaMad(Method.REPORT, Attribute.NOTICE, next(self._tids), record=record)
+                self._unacknowledged.add(mad.tid)
+                self._repeat_report(Target(subscriber.state.lid, qpn), mad, _REPORT_TRIES)
+
+    def _repeat_report(self, target: Target, mad: SaMad, tries: int) -> None:
+        if not tries:
+            self._unacknowledged.discard(mad.tid)
+        elif mad.tid in self._unacknowledged:
+            self._send(target, mad)
+            self._subnet.after(0.2, lambda: self._repeat_report(target, mad, tries - 1))
+
+    def receive(self, packet: Packet) -> None:
+        port = packet.source
+        try:
+            mad = parse_sa_mad(packet.datagram.payload)
+        except ValueError:
+            return
+        if not (port and self.is_running and may_talk(packet.pkey, _SM_PKEY)):
+            return
+        if mad.method == Method.REPORT_RESPONSE:
+            self._unacknowledged.discard(mad.tid)
+            return
+        self.path_queries += mad.attribute == Attribute.PATH_RECORD
+        asker = Target(packet.datagram.lid, packet.datagram.qpn)
+        if self._queued >= self.queue_limit:
+            if self.answers_busy_when_full:
+                self._send(asker, attrs.evolve(mad, method=Method.GET_RESPONSE, status=BUSY))
+            return
+        now = trio.current_time()
+        self._queued += 1
+        self._free_at = max(self._free_at, now) + self.seconds_per_query
+        self._subnet.after(self._free_at - now, lambda: self._serve(port, asker, mad))
+
+    def _serve(self, port: SimulatedPort, asker: Target, mad: SaMad) -> None:
+        self._queued -= 1
+        record, status = mad.record, 0
+        try:
+            if (mad.method, mad.attribute) == (Method.GET, Attribute.PATH_RECORD):
+                record = bytes(self.find_path(PATH_RECORD.decode(record)))
+            elif (mad.method, mad.attribute) == (Method.SET, Attribute.MC_MEMBER_RECORD):
+                record = self._join(port, record)
+            elif (mad.method, mad.attribute) == (Method.SET, Attribute.INFORM_INFO):
+                self._subscribe(port, asker.qpn, record)
+            else:
+                status = _UNSUPPORTED
+        except _Refusal as refusal:
+            status = refusal.status << 8
+        self._send(
+            asker, attrs.evolve(mad, method=Method.GET_RESPONSE, status=status, record=record)
+        )
+
+    def _send(self, target: Target, mad: SaMad) -> None:
+        if self.is_running:
+            datagram = Datagram(SA_MAD.encode(mad), self._subnet.sm_lid, SA_QPN)
+            self._subnet.transmit(None, _SM_PKEY, target, datagram)
+
+    def _port(self, gid: Gid, lid: int) -> SimulatedPort:
+        if gid == NO_GID and not lid:
+            raise _Refusal(SaStatus.TOO_MANY_RECORDS)
+        port = self._subnet.port_at(lid) if gid == NO_GID else self._subnet.port_with(gid)
+        if port is None or (lid and not port.state.owns_lid(lid)):
+            raise _Refusal(SaStatus.NO_RECORDS)
+        return port
+
+    def find_path(self, query: PathRecord) -> PathRecord:
+        source = self._port(query.sgid, query.slid).state
+        destination = self._port(query.dgid, query.dlid).state
+        pkeys = [
+            pkey
+            for pkey in source.pkeys
+            if not (query.pkey and (pkey ^ query.pkey) & PARTITION_MASK)
+            and (source is destination or any(may_talk(pkey, each) for each in destination.pkeys))
+        ]
+        if not pkeys:
+            raise _Refusal(SaStatus.NO_RECORDS)
+        return PathRecord(
+            service_id=query.service_id,
+            dgid=destination.gid if query.dgid == NO_GID else query.dgid,
+            sgid=source.gid if query.sgid == NO_GID else query.sgid,
+            dlid=query.dlid or destination.lid,
+            slid=query.slid or source.lid,
+            traffic_class=query.traffic_class,
+            reversible=True,
+            pkey=query.pkey or pkeys[0],
+            qos_class=query.qos_class,
+            sl=self.service_level(query),
+            mtu_selector=SELECTOR_EXACTLY,
+            mtu=min(source.mtu, destination.mtu),
+            rate_selector=SELECTOR_EXACTLY,
+            rate=min(source.rate, destination.rate, key=RATE_GBPS.__getitem__),
+            packet_lifetime_selector=SELECTOR_EXACTLY,
+            packet_lifetime=0 if source is destination else _PACKET_LIFETIME,
+        )
+
+    def _join(self, port: SimulatedPort, record: bytes) -> bytes:
+        request, state = MC_MEMBER_RECORD.decode(record), port.state
+        is_member = any(may_talk(request.pkey | FULL_MEMBER, pkey) for pkey in state.pkeys)
+        is_too_fast = RATE_GBPS.get(request.rate, 0) > RATE_GBPS[state.rate]
+        if not (state.active and is_member) or is_too_fast or request.mtu > state.mtu:
+            raise _Refusal(SaStatus.INVALID_REQUEST)
+        if request.mgid not in self._mlids:
+            # A new SM need not give a group its old MLID, so this one never does.
+            self._mlids[request.mgid] = FIRST_MULTICAST_LID + next(self._next_mlid) % 0x3FFF
+        mlid = self._mlids[request.mgid]
+        self._members.setdefault(mlid, {})[port] = None
+        joined = attrs.evolve(request, mlid=mlid, packet_lifetime_selector=SELECTOR_EXACTLY)
+        return MC_MEMBER_RECORD.encode(joined)
+
+    def _subscribe(self, port: SimulatedPort, qpn: int, record: bytes) -> None:
+        request = INFORM_INFO.decode(record)
+        if request.subscribe:
+            self.subscriptions.add((port, qpn, request.trap))
+        elif request.qpn == qpn and (port, qpn, request.trap) in self.subscriptions:
+            self.subscriptions.remove((port, qpn, request.trap))
+        else:
+            raise _Refusal(SaStatus.INVALID_REQUEST)

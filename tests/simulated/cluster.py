@@ -1,0 +1,208 @@
+"""Whole daemons on a simulated subnet, for tests. Use with `autojump_clock` for virtual time.
+
+async with open_cluster() as cluster:
+    host1, host2 = await cluster.start_hosts(2, timeout=300)
+    assert (await host1.path("host2")).dlid == 12
+"""
+
+import logging
+from contextlib import asynccontextmanager
+from random import Random
+
+import attrs
+import trio
+
+from ibacm.config.load import Config
+from ibacm.config.options import Options
+from ibacm.daemon import Daemon, Sockets
+from ibacm.fabric.simulated.subnet import Subnet
+from ibacm.mad.acm import ACM_CLASS, PeerRequest, parse_peer_message
+from ibacm.mad.sa import SA_CLASS, Attribute, parse_sa_mad
+from ibacm.resolve.requests import AddressRequest, PathRequest
+from ibacm.simulated_machine import SimulatedMachine
+from libacm.addresses import Address, Gid
+from libacm.path import PATH_RECORD, PathRecord
+
+
+class Log(logging.Logger):
+    def __init__(self, name):
+        super().__init__(name, logging.INFO)
+        self.records = []
+
+    def handle(self, record):
+        self.records.append(record)
+
+    def lines(self, containing="", level=logging.INFO):
+        lines = [record.getMessage() for record in self.records if record.levelno >= level]
+        return [line for line in lines if containing in line]
+
+
+class Pending:
+    """A request that has been made."""
+
+    def __init__(self):
+        self.answers = []
+        self.asked_at = trio.current_time()
+        self.seconds = None
+        self._answered = trio.Event()
+
+    def __call__(self, answer):
+        self.answers.append(answer)
+        self.seconds = trio.current_time() - self.asked_at
+        self._answered.set()
+
+    async def wait(self):
+        with trio.fail_after(600):
+            await self._answered.wait()
+        return self
+
+    def __await__(self):
+        return self.wait().__await__()
+
+    @property
+    def status(self):
+        (answer,) = self.answers
+        return answer.status
+
+    @property
+    def path(self):
+        assert self.status == 0
+        return PATH_RECORD.decode(self.answers[0].path)
+
+
+class Node:
+    """A machine, and the daemon on it if one runs."""
+
+    def __init__(self, cluster, machine):
+        self.cluster = cluster
+        self.machine = machine
+        self.port = machine.port
+        self.name = machine.name
+        self.log = Log(machine.name)
+        self.daemon = None
+
+    @property
+    def gid(self):
+        return self.port.state.gid
+
+    @property
+    def lid(self):
+        return self.port.state.lid
+
+    @property
+    def counters(self):
+        return self.daemon.context.totals.read()
+
+    @property
+    def statistics(self):
+        return self.daemon.context.statistics
+
+    @property
+    def endpoints(self):
+        return self.daemon.resolver.endpoints
+
+    async def start(self, *, addresses=True, hosts=(), limits=None, sockets=None, **options):
+        """`addresses` are address lines, None for no file, or True for the machine's own."""
+        lines = self.machine.address_lines if addresses is True else addresses
+        config = Config(Options(**options), lines, tuple(hosts))
+        random = Random(self.cluster.subnet.random.random())
+        machine = self.machine
+        self.daemon = Daemon(
+            config, machine.fabric, machine, self.log, self.name, limits=limits, random=random
+        )
+        await self.cluster.nursery.start(self._run, sockets or Sockets([]))
+        return self
+
+    async def _run(self, sockets, task_status):
+        self._stopped = trio.Event()
+        with trio.CancelScope() as self._scope:
+            await self.daemon.run(sockets, task_status)
+        self._stopped.set()
+
+    async def stop(self):
+        self._scope.cancel()
+        await self._stopped.wait()
+        self.daemon = None
+
+    def change(self, **changes):
+        """Change the port and raise an event; with no changes, only raise it."""
+        self.cluster.subnet.change(self.port, **changes)
+
+    def ask(self, destination, source=None, **flags):
+        """Ask as a client would, for a name, an IP, a LID, a Gid or a PathRecord. Awaitable."""
+        if isinstance(destination, Gid):
+            destination = PathRecord(dgid=destination)
+        elif isinstance(destination, int):
+            destination = PathRecord(dlid=destination)
+        if isinstance(destination, PathRecord):
+            request = PathRequest(destination, **flags)
+        else:
+            request = AddressRequest(
+                Address.of(destination), source and Address.of(source), **flags
+            )
+        pending = Pending()
+        self.daemon.resolver.resolve(request, pending)
+        return pending
+
+    async def path(self, destination, source=None, **flags):
+        return (await self.ask(destination, source, **flags)).path
+
+    async def status(self, destination, source=None, **flags):
+        return (await self.ask(destination, source, **flags)).status
+
+    def sent(self):
+        return [packet for packet in self.cluster.packets if packet.source is self.port]
+
+    def sa_mads(self, attribute):
+        payloads = [packet.datagram.payload for packet in self.sent()]
+        mads = [parse_sa_mad(payload) for payload in payloads if payload[1] == SA_CLASS]
+        return [mad for mad in mads if mad.attribute == attribute]
+
+    def path_queries(self):
+        return [PATH_RECORD.decode(mad.record) for mad in self.sa_mads(Attribute.PATH_RECORD)]
+
+    def address_requests(self):
+        return [packet for packet in self.sent() if is_address_request(packet)]
+
+
+def is_address_request(packet):
+    payload = packet.datagram.payload
+    return payload[1] == ACM_CLASS and isinstance(parse_peer_message(payload), PeerRequest)
+
+
+@attrs.define
+class Cluster:
+    subnet: Subnet
+    nursery: trio.Nursery
+    nodes: list = attrs.Factory(list)
+    packets: list = attrs.Factory(list)  # all that were sent, lost ones too
+    lose: object = None  # a function that picks packets to lose
+
+    def add(self, pkeys=(0xFFFF,)):
+        """The next host, with no daemon yet."""
+        self.nodes.append(Node(self, SimulatedMachine(self.subnet, len(self.nodes) + 1, pkeys)))
+        return self.nodes[-1]
+
+    async def start_hosts(self, count, **options):
+        return [await self.add().start(**options) for _ in range(count)]
+
+    def tap(self, packet):
+        self.packets.append(packet)
+        return not (self.lose and self.lose(packet))
+
+
+@asynccontextmanager
+async def open_cluster(seed=0):
+    """Fails if a daemon has logged an internal error."""
+    async with trio.open_nursery() as nursery:
+        cluster = Cluster(Subnet(Random(seed)), nursery)
+        cluster.subnet.tap = cluster.tap
+        nursery.start_soon(cluster.subnet.run)
+        try:
+            yield cluster
+        finally:
+            for node in cluster.nodes:
+                for record in node.log.records:
+                    if record.exc_info:
+                        raise record.exc_info[1]
+        nursery.cancel_scope.cancel()
