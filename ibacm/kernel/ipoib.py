@@ -15,7 +15,8 @@ SYSFS = Path("/sys/class/net")
 
 _INFINIBAND = 32
 _LINK_ADDRESS_SIZE = 20  # flags, a QP number and the GID
-_VANISHED = (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EINVAL)
+_BROADCAST_PKEY = slice(8, 10)
+_VANISHED = (errno.ENOENT, errno.ENODEV, errno.EINVAL)
 
 
 @attrs.frozen
@@ -45,14 +46,31 @@ def gid_in(link_address: bytes) -> Gid | None:
     return Gid(gid) if any(gid) and gid[0] != 0xFF else None
 
 
+def _read_link_address(path: Path) -> bytes:
+    return bytes.fromhex(path.read_text().replace(":", ""))
+
+
+def _read_pkey(folder: Path) -> int:
+    try:
+        return int((folder / "pkey").read_text(), 16)
+    except FileNotFoundError:
+        # Bonds, and children made with `ip link add`, tell it only in their broadcast group.
+        return int.from_bytes(_read_link_address(folder / "broadcast")[_BROADCAST_PKEY], "big")
+
+
 def read_interface(index: int) -> Interface | None:
     """None if it is not IPoIB, or has gone. Raises OSError if we cannot tell."""
     try:
         folder = SYSFS / socket.if_indextoname(index)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # glibc reports a lack of descriptors as ENOENT
+            return None
+        raise
+    try:
         if int((folder / "type").read_text()) != _INFINIBAND:
             return None
-        gid = gid_in(bytes.fromhex((folder / "address").read_text().replace(":", "")))
-        pkey = int((folder / "pkey").read_text(), 16)
+        gid = gid_in(_read_link_address(folder / "address"))
+        pkey = _read_pkey(folder)
     except ValueError:
         return None
     except OSError as error:

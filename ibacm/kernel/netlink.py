@@ -177,9 +177,6 @@ class Requester:
         self._socket = sock
         self._sequence = 0
 
-    def close(self) -> None:
-        self._socket.close()
-
     def ask(self, kind: int, body: bytes = b"", flags: int = 0) -> list[bytes]:
         """The bodies of the replies. Raises the kernel's refusal as an OSError."""
         return [reply.body for reply in self._request(kind, REQUEST | ACK | flags, body)]

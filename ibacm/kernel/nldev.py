@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable
+import errno
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import attrs
@@ -13,6 +15,10 @@ from . import netlink
 NOTIFY_GROUP = 4
 
 Value = TypeVar("Value")
+
+
+class NldevError(Exception):
+    """The message is one line, fit for an administrator."""
 
 
 class Command(enum.IntEnum):
@@ -30,6 +36,7 @@ class Command(enum.IntEnum):
 class Attribute(enum.IntEnum):
     """From the kernel's rdma/rdma_netlink.h."""
 
+    PADDING = 0
     DEVICE_INDEX = 1
     DEVICE_NAME = 2
     PORT = 3
@@ -138,6 +145,18 @@ def parse_event(message: netlink.Message) -> Event | None:
         optional(Attribute.NETDEV_INDEX, netlink.unsigned),
         optional(Attribute.NETDEV_NAME, netlink.string),
     )
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[netlink.Requester]:
+    """Within it, the kernel's refusals and malformed replies are raised as `NldevError`."""
+    try:
+        with netlink.open_socket(netlink.RDMA) as sock:
+            yield netlink.Requester(sock)
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EPROTONOSUPPORT:
+            raise NldevError("this kernel has no RDMA support (module ib_core)") from None
+        raise NldevError(f"cannot ask the kernel about its RDMA devices: {error}") from None
 
 
 def list_devices(kernel: netlink.Requester) -> list[Device]:
