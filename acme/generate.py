@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import socket
 from contextlib import suppress
@@ -26,7 +25,7 @@ def generate(
     folder = folder or CONFIG_FOLDER
     if address_file is not None:
         if verbose:
-            print(f"Generating {os.path.join(folder, address_file)}")
+            print(f"Generating {folder}/{address_file}")
         lines = "".join(f"{line}\n" for line in _addresses())
         if not lines:
             complain(f"no InfiniBand port in {SYSFS_DEVICES}; is the adapter's driver loaded?")
@@ -37,7 +36,7 @@ def generate(
             print(lines, end="")
     if options_file is not None:
         if verbose:
-            print(f"Generating {os.path.join(folder, options_file)}")
+            print(f"Generating {folder}/{options_file}")
         if not _write("option", folder, options_file, _sample("ibacm_opts.cfg")):
             return _FAILED
     return 0

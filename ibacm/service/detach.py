@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .errors import ServiceError, trying_to
-from .process import STOP_SIGNALS
+from .process import STOP_SIGNALS, ignore_stop_signals
 
 _SERVING = b"\0"
 
@@ -40,8 +40,7 @@ def _wait_for(child: int, reader: int) -> None:
         message = pipe.read()
     if message == _SERVING:
         return
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     raise ServiceError(message.decode(errors="replace") or f"the daemon {ending} before it served")

@@ -24,6 +24,12 @@ def defer_stop_signals() -> list[int]:
     return received
 
 
+def ignore_stop_signals() -> None:
+    """Python drops its handlers as it exits, when a second signal would spoil the status."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def raise_limits() -> None:
     """Every client costs a descriptor, and every queue locked memory."""
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:

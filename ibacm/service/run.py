@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import socket
@@ -62,14 +63,19 @@ def run_service(files: ConfigFiles, under_systemd: bool, on_serving: Callable[[]
             with ExitStack() as cleanup:
                 service = Service(files, config, fabric, log, cleanup, inherited)
                 trio.run(service.serve, early_stops, on_serving)
-        except ServiceError as error:
-            log.logger.error("%s", error)
-            raise
         except Exception as error:
-            log.logger.exception("stopped by an unexpected error")
-            raise ServiceError(
-                f"stopped by {error!r}; the details are in {config.options.log_file}"
-            ) from error
+            raise _logged_failure(error, log.logger) from error
+
+
+def _logged_failure(error: Exception, log: logging.Logger) -> ServiceError:
+    cause = error
+    while grouped := getattr(cause, "exceptions", None):  # once for each nursery on the way
+        cause = grouped[0]
+    if isinstance(cause, (ServiceError, FabricError)):
+        log.error("%s", cause)
+        return ServiceError(str(cause))
+    log.error("stopped by an unexpected error", exc_info=error)
+    return ServiceError(f"stopped by {cause!r}; the log has the details")
 
 
 class Service:

@@ -25,6 +25,7 @@ def start(
         from .run import ConfigFiles, run_service
 
         run_service(ConfigFiles(options_path, address_path), systemd, on_serving)
+        process.ignore_stop_signals()
 
     if foreground or systemd:
         run(lambda: None)
