@@ -14,7 +14,7 @@ from .terminal import complain
 TCP_ADVICE = (
     "ibacm's TCP port is off by default. To open it, put `server_mode open` in "
     "/etc/rdma/ibacm_opts.cfg and restart ibacm; under systemd, add a socket drop-in instead "
-    "(`systemctl edit ibacm.socket`, with `ListenStream=6125` under `[Socket]`)"
+    "(`ListenStream=6125`; `ibacm --install-files` ships one as tcp.conf)"
 )
 
 
