@@ -1,0 +1,79 @@
+"""A wheel, and pip's own build from git, each work in a new environment outside the checkout."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).parents[2]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+HOST1 = "127.61.25.1"
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def wheel(pip, folder):
+    # From a copy, since setuptools would litter the checkout and reuse what it left there.
+    names = run("git", "ls-files", "-z", cwd=PROJECT).split("\0")
+    for name in names:
+        if (PROJECT / name).is_file():
+            (copy := folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes((PROJECT / name).read_bytes())
+    run(*pip, "wheel", "--no-deps", "./source", cwd=folder)
+    (folder / "source").rename(folder / "gone")
+    [built] = folder.glob("ibacm-*-py3-none-any.whl")
+    return built
+
+
+def repository(pip, folder):
+    return f"git+{PROJECT.as_uri()}"
+
+
+def free_port():
+    with socket.create_server((HOST1, 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@pytest.mark.parametrize("source", [wheel, repository])
+def test_an_installation_runs_everything(tmp_path, source):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python, ibacm, acme, ib_acme = (
+        tmp_path / "env/bin" / name for name in ("python", "ibacm", "acme", "ib_acme")
+    )
+    pip = python, "-m", "pip", "--disable-pip-version-check"
+    run(*pip, "install", "--no-compile", source(pip, tmp_path), cwd=tmp_path)
+
+    port = free_port()
+    service = f"{HOST1}:{port}"
+    command = ibacm, "--simulate", "2", "--port", str(port)
+    with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.PIPE) as subnet:
+        try:
+            assert subnet.stdout.readline()
+            script = (
+                "import libacm, pathlib;"
+                f"print(libacm.connect({service!r}).resolve('host2').dlid);"
+                "print(*pathlib.Path(libacm.__file__).parent.glob('py.typed'))"
+            )
+            lid, marker = run(python, "-c", script, cwd=tmp_path).splitlines()
+            assert lid == "12"
+            assert Path(marker).is_relative_to(tmp_path / "env")
+            header, row = run(acme, "-P", service, cwd=tmp_path).splitlines()
+            assert header.startswith("Destination,Error Count,Resolve Count,")
+            assert row.startswith(f"{service},0,1,")
+        finally:
+            subnet.terminate()
+    assert subnet.returncode == 0
+
+    run(ibacm, "--install-files", "root", cwd=tmp_path)
+    unit = (tmp_path / "root/usr/local/lib/systemd/system/ibacm.service").read_text()
+    assert f"\nExecStart={ibacm} --systemd\n" in unit
+    assert (tmp_path / "root/usr/local/share/man/man8/ibacm.8").is_file()
+    run(ib_acme, "-O", "-D", "generated", cwd=tmp_path)
+    run(acme, "check", "-O", "generated/ibacm_opts.cfg", "-A", os.devnull, cwd=tmp_path)
