@@ -26,8 +26,8 @@ class Interface:
     pkey: int
 
     def is_on(self, gid: Gid, pkey: int) -> bool:
-        """Full and limited members are in one partition."""
-        return self.gid == gid and not (self.pkey ^ pkey) & PARTITION_MASK
+        """The GUID names the port: the SM may have given it another prefix since."""
+        return self.gid.packed[8:] == gid.packed[8:] and not (self.pkey ^ pkey) & PARTITION_MASK
 
     def is_named_by(self, ip: Address) -> bool:
         """Whether one of its addresses may stand for it, with no interface beside it.
