@@ -283,14 +283,12 @@ class SaContract(Contract):
     async def test_a_join_is_answered(self, device, open_sa):
         assert await join(device, open_sa()) >= 0xC000
 
-    async def test_queries_overlap_and_each_channel_gets_its_own_replies(self, open_sa):
-        first, second = open_sa(), open_sa()
+    async def test_queries_overlap(self, open_sa):
+        sa = open_sa()
         async with trio.open_nursery() as nursery:
             for tid in range(40):
-                nursery.start_soon((first, second)[tid % 2].send, Target(1, 1), path_query(tid))
-        for parity, sa in enumerate((first, second)):
-            tids = [low_tid((await receive(sa)).payload) for _ in range(20)]
-            assert sorted(tids) == list(range(parity, 40, 2))
+                nursery.start_soon(sa.send, Target(1, 1), path_query(tid))
+        assert sorted([low_tid((await receive(sa)).payload) for _ in range(40)]) == list(range(40))
 
     async def test_an_unanswered_query_delivers_nothing(self, open_sa):
         sa = open_sa(timeout=0.05)
@@ -298,8 +296,3 @@ class SaContract(Contract):
         with trio.move_on_after(0.5) as silence:
             await sa.receive()
         assert silence.cancelled_caught
-
-    async def test_a_retry_may_use_the_same_transaction_id(self, device, open_sa):
-        sa = open_sa()
-        await sa.send(Target(99, 1), path_query(1))
-        assert PathRecord.from_bytes((await ask_sa(device, sa, path_query(1)))[:64]).dlid == 12

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import math
 import os
@@ -123,9 +122,7 @@ class MadChannel:
         self._fd = -1
         try:
             self._fd = os.open(node, os.O_RDWR | os.O_NONBLOCK)
-            # The kernel refuses a request while its agent still waits on that transaction ID, and
-            # its timer runs a little behind ours. A retry then goes through the second agent.
-            self._agents = self._register(), self._register()
+            self._agent = self._register()
         except OSError as error:
             self.close()
             raise self._failure("open", error) from None
@@ -156,17 +153,14 @@ class MadChannel:
         is_request = not payload[_METHOD] & _RESPONSE
         if is_request and payload[_ATTRIBUTE] == _INFORM_INFO and not self._takes_reports:
             self._take_reports()
-        for agent in self._agents:
-            try:
-                await self._write(self._envelope(agent, target, is_request) + payload)
-                return
-            except OSError as error:
-                if error.errno != errno.EINVAL or agent == self._agents[-1]:
-                    raise self._failure("send through", error) from None
+        try:
+            await self._write(self._envelope(target, is_request) + payload)
+        except OSError as error:
+            raise self._failure("send through", error) from None
 
-    def _envelope(self, agent: int, target: Target, is_request: bool) -> bytes:
+    def _envelope(self, target: Target, is_request: bool) -> bytes:
         envelope = Envelope(
-            agent=agent,
+            agent=self._agent,
             timeout_ms=self._timeout_ms if is_request else 0,
             qpn=target.qpn,
             qkey=QKEY,

@@ -8,11 +8,14 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import attrs
 import pytest
 import trio
 import trio.testing
-from pyverbs.qp import QPAttr
+from pyverbs.cq import CompChannel
+from pyverbs.qp import QP, QPAttr
 
 from ibacm.fabric import verbs_native
 from ibacm.fabric.interface import MULTICAST_QPN, FabricError, FabricUnavailable, Target
@@ -24,6 +27,12 @@ from tests.lab.driver import RIG, read_trace
 from tests.waiting import wait_for
 
 ERROR_STATE = 6
+# Later versions of pyverbs give out the others themselves.
+PROVED = (
+    ["Context"]
+    + ["CompChannel"] * (not hasattr(CompChannel, "fd"))
+    + ["QP"] * (not hasattr(QP, "qp"))
+)
 
 
 async def lab(*arguments):
@@ -178,6 +187,27 @@ class TestDevice(contract.DeviceContract):
             with pytest.raises(FabricError):
                 use()
 
+    @pytest.mark.parametrize(
+        ("reported", "expected"),
+        [
+            ({"flags": 1}, {"grh_required": True}),
+            ({"state": 2}, {"active": False}),
+            ({"active_speed": 128, "active_speed_ex": 256}, {"rate": 23}),
+            ({"active_speed": 128, "active_speed_ex": 0}, {"rate": 21}),
+        ],
+    )
+    async def test_ports_that_the_lab_does_not_have(self, device, monkeypatch, reported, expected):
+        real, usual = device._context, device.read_port(1)
+        port = real.query_port(1)
+        fields = {name: getattr(port, name) for name in dir(port) if not name.startswith("_")}
+        other = SimpleNamespace(
+            query_port=lambda _: SimpleNamespace(**{**fields, **reported}),
+            query_gid_table=real.query_gid_table,
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "_context", other)
+            assert device.read_port(1) == attrs.evolve(usual, **expected)
+
     async def test_a_port_that_does_not_exist_is_an_error(self, device):
         for use in device.read_port, lambda port: device.open_channel(port, 0, 1):
             with pytest.raises(FabricError, match="Invalid argument"):
@@ -186,7 +216,7 @@ class TestDevice(contract.DeviceContract):
             device.open_mad_channel(2, 0, 1)
 
     @pytest.mark.parametrize("wrong", [0, 8, "another object"])
-    @pytest.mark.parametrize("wrapper", ["Context", "CompChannel", "QP"])
+    @pytest.mark.parametrize("wrapper", PROVED)
     async def test_another_layout_of_pyverbs_is_a_clear_error(
         self, host, monkeypatch, wrapper, wrong
     ):
