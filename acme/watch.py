@@ -127,17 +127,18 @@ def screen(rows: list[Row], title: str, width: int, height: int) -> list[str]:
     if len(rows) > room:
         shown = sorted(rows, key=_urgency, reverse=True)[: room - 1]
         footer.insert(0, f"and {len(rows) - len(shown)} more hosts")
-    cells = [
-        [printable(sample.host), *_figures(rates), paint(printable(sample.reason), "red")]
-        for sample, rates in shown
-    ]
+    cells = [[printable(sample.host), *_figures(rates)] for sample, rates in shown]
     if len(rows) > 1:
         known = [row.rates for row in rows if row.rates]
         total = {name: sum(rates[name] for rates in known) for name in Counters._fields}
         up = sum(row.sample.error is None for row in rows)
-        cells.append(["total", *_figures(total if known else None), f"{up} of {len(rows)} up"])
-    header = ["HOST", *_TABLE_COLUMNS.values(), "HITS", ""]
-    return [title, *table(header, cells).split("\n"), *footer]
+        cells.append([f"total ({up} of {len(rows)} up)", *_figures(total if known else None)])
+    header, *lines = table(["HOST", *_TABLE_COLUMNS.values(), "HITS"], cells).split("\n")
+    host_width = max(len("HOST"), *(len(row[0]) for row in cells))
+    for place, (sample, _) in enumerate(shown):
+        if sample.error:  # its reason takes the place of its figures
+            lines[place] = f"{lines[place][:host_width]}  {paint(printable(sample.reason), 'red')}"
+    return [title, header, *lines, *footer]
 
 
 def _urgency(row: Row) -> tuple[bool, float]:

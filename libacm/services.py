@@ -16,6 +16,8 @@ ServiceName = Union[str, "os.PathLike[str]", None]
 LOCAL_SOCKETS = ("/run/ibacm-unix.sock", "/run/ibacm.sock")
 PORT_FILES = ("/run/ibacm-tcp.port", "/run/ibacm.port")
 
+# NUL, and the surrogates that stand for no byte.
+_NOT_IN_A_PATH = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _BRACKETED = re.compile(r"\[([^\[\]]+)\](?::(.*))?", re.DOTALL)
 
 
@@ -29,7 +31,7 @@ class Service(NamedTuple):
 
 def parse_service(text: str) -> Service:
     """Read a socket path, `host`, `host:port`, an IPv6 address or `[IPv6]:port`."""
-    if "/" in text and "\0" not in text:
+    if "/" in text and not _NOT_IN_A_PATH.search(text):
         return Service(printable(text), text)
     port: str | None
     if bracketed := _BRACKETED.fullmatch(text):

@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from ib_acme.cli import find_word
+from ib_acme.operands import read_operands
 from ibacm import __version__
 from tests.fake_daemons import RESOLVE, CDaemon, Daemon, Scripted, hang, refusing_port
 from tests.waiting import wait_for
@@ -136,6 +138,13 @@ def test_a_daemon_that_hangs(acme, start):
     service = start(Scripted(hang)).service
     status, output, _ = acme("-S", service, "--timeout", 0.05, "-d", 12, "-P", "-e")
     assert (status, output.count(": Connection timed out\n")) == (255, 3)
+
+
+def test_a_name_that_dns_never_answers_for_is_left_a_name(dns):
+    never = threading.Event()
+    dns["slow"] = lambda: never.wait() and ["192.0.2.9"]
+    assert read_operands(["slow"], None, timeout=0.05) == [("n", "slow")]
+    never.set()
 
 
 def test_json(acme, daemon):

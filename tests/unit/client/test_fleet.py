@@ -204,6 +204,7 @@ def test_a_screen_too_small_shows_the_failed_and_the_busiest():
     rows.append(watch.Row(Sample("broken", None, nonsense("noise"), 0), None))
     lines = watch.screen(rows, "title", 80, 9)
     assert [line.split()[:2] for line in lines[2:]] == [
-        *(["broken", "-"], ["n99", "99.0"], ["n98", "98.0"], ["n97", "97.0"]),
-        *(["total", "4950.0"], ["and", "97"]),
+        *(["broken", "the"], ["n99", "99.0"], ["n98", "98.0"], ["n97", "97.0"]),
+        *(["total", "(100"], ["and", "97"]),
     ]
+    assert lines[-2].split()[5] == "4950.0"

@@ -31,7 +31,7 @@ def test_service_forms(text, address, port):
 
 @pytest.mark.parametrize(
     "service",
-    ["", ":7", "a:", "a:0", "a:65536", "a:http", "[::1", "[::1]7", "a b", "/a\0", "\udcff", 6125],
+    ["", ":7", "a:", "a:0", "a:65536", "a:http", "[::1", "[::1]7", "a b", "/a\0", "/\ud800", 6125],
 )
 def test_bad_service(service):
     with pytest.raises(libacm.InvalidRequest, match="service"):
