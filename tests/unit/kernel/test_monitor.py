@@ -1,10 +1,13 @@
 """`acme monitor`'s lines and the uevents beside them, on what a real kernel sent."""
 
+import errno
 import json
+import os
 
 import pytest
 
 from ib_acme import monitor
+from ib_acme.cli import main
 from ibacm.kernel import netlink, nldev
 from ibacm.kernel.nldev import Command, Event
 from ibacm.kernel.uevents import Uevent, parse_uevent
@@ -56,3 +59,23 @@ def test_uevents():
         ("remove", name) for name in ("umad2", "uverbs1", "renamed")
     ]
     assert parse_uevent(b"add@/x\0ACTION=add\0DEVPATH=/infiniband\0SUBSYSTEM=net\0") is None
+
+
+def test_lost_events_are_told_and_the_monitor_carries_on(monkeypatch, capsys):
+    event = bytes.fromhex(NLDEV["events"][0]["netlink"][0])
+    played = PlayedSocket()
+    played.waiting += [
+        OSError(errno.ENOBUFS, "full"),
+        event,
+        BlockingIOError(),
+        KeyboardInterrupt(),
+    ]
+    monkeypatch.setattr(netlink, "open_socket", lambda *_: played)
+    monkeypatch.setattr(netlink, "make_room", lambda *_: None)
+    monkeypatch.setattr(nldev, "has_monitor", lambda _: True)
+    with open(os.devnull) as always_readable:
+        played.fileno = always_readable.fileno
+        assert main(["monitor"]) == 130
+    out, err = capsys.readouterr()
+    assert out == "[REGISTER]\tdev 2 rxe1\n"
+    assert "some were lost" in err
