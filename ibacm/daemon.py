@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import socket
+import time
 from collections.abc import Sequence
 from random import Random
 from typing import NoReturn
@@ -19,12 +20,14 @@ from .resolve.context import Context
 from .resolve.host import Host
 from .resolve.resolver import Resolver
 from .serve.memo import Memo
+from .serve.report import Reloaded, changed_options
 from .serve.server import Server
 
 # The options that a running daemon can change. The others shape its sockets, queues or groups.
 RELOADABLE = frozenset(
     [
-        *["log_level", "timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
+        *["log_file", "log_level"],
+        *["timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
         *["route_preload", "route_data_file", "addr_preload", "addr_data_file"],
         *["support_ips_in_addr_cfg", "serve_stale", "announce", "route_key", "negative_timeout"],
     ]
@@ -89,6 +92,23 @@ class Daemon:
         for port in devices.ports:
             await port.preloader.wait()
         return list(kept)
+
+    async def reload(self, config: Config) -> Reloaded:
+        """`reconfigure`, with an account of it for the administrator."""
+        before, began = self.context.options, time.time()
+        await self.reconfigure(config)
+        options = self.context.options
+        files, problems = list(config.files), [str(problem) for problem in config.problems]
+        if options.route_preload != "none":
+            # Each port reads that file itself, and reports what is wrong with its own block.
+            files.append(options.route_data_file)
+            problems += dict.fromkeys(
+                text
+                for when, text in self.context.statistics.last_errors
+                if when >= began and text.startswith(f"{options.route_data_file}:")
+            )
+        needs_restart = changed_options(config.options, options)
+        return Reloaded(files, changed_options(options, before), needs_restart, problems)
 
     async def _follow_the_network(self) -> NoReturn:
         while True:

@@ -7,6 +7,7 @@ the kernel.
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import logging
 import resource
@@ -20,12 +21,16 @@ from libacm.wire import DEFAULT_PORT
 from .config.load import Config
 from .daemon import Daemon, Sockets
 from .fabric.simulated.subnet import Subnet
+from .serve.control import serve_control
+from .serve.control_protocol import simulation_socket
+from .serve.report import Subject, name_of
 from .service import process
 from .service.errors import ServiceError, trying_to
 from .simulated_machine import MOST_HOSTS, SimulatedMachine
 
 _BEFORE_FIRST_HOST = ipaddress.IPv4Address("127.61.25.0")  # no real host name points here
 _DESCRIPTORS_PER_HOST = 3  # a listener, an epoll set and a client
+_SPARE_DESCRIPTORS = 64  # half of them for visitors to the one control socket
 
 
 class _HostLog(logging.Logger):
@@ -45,11 +50,12 @@ def simulate(count: int, port: int) -> int:
     allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if count > MOST_HOSTS:
         raise ServiceError(f"a subnet has LIDs for at most {MOST_HOSTS} simulated hosts")
-    if count * _DESCRIPTORS_PER_HOST + 32 > allowed:
+    if count * _DESCRIPTORS_PER_HOST + _SPARE_DESCRIPTORS > allowed:
         raise ServiceError(f"{count} hosts need more than {allowed} open files; raise `ulimit -n`")
     with ExitStack() as cleanup:
         listeners = [cleanup.enter_context(_listen(k, port)) for k in range(1, count + 1)]
-        trio.run(_serve, listeners, port, process.defer_stop_signals())
+        control = cleanup.enter_context(_listen_for_control(port))
+        trio.run(_serve, listeners, control, port, process.defer_stop_signals())
     return 0
 
 
@@ -59,18 +65,28 @@ def _listen(number: int, port: int) -> socket.socket:
         return socket.create_server((address, port), backlog=socket.SOMAXCONN)
 
 
-async def _serve(listeners: list[socket.socket], port: int, early_stops: list[int]) -> None:
+def _listen_for_control(port: int) -> socket.socket:
+    with trying_to(f"open the control socket for port {port} (--port chooses another)"):
+        return socket.create_server(
+            simulation_socket(port), family=socket.AF_UNIX, backlog=socket.SOMAXCONN
+        )
+
+
+async def _serve(
+    listeners: list[socket.socket], control: socket.socket, port: int, early_stops: list[int]
+) -> None:
     with trio.open_signal_receiver(*process.STOP_SIGNALS) as signals:
         if early_stops:
             return
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_run_subnet, listeners, port)
+            nursery.start_soon(_run_subnet, listeners, control, port)
             async for _ in signals:
                 nursery.cancel_scope.cancel()
 
 
-async def _run_subnet(listeners: list[socket.socket], port: int) -> None:
+async def _run_subnet(listeners: list[socket.socket], control: socket.socket, port: int) -> None:
     subnet = Subnet()
+    subjects = {}
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
     async with trio.open_nursery() as nursery:
@@ -81,6 +97,14 @@ async def _run_subnet(listeners: list[socket.socket], port: int) -> None:
             log = _HostLog(machine.name, handler)
             daemon = Daemon(config, machine.fabric, machine, log, machine.name, shares_process=True)
             await nursery.start(daemon.run, Sockets([listener]))
+            subjects[service_address(number)] = Subject(
+                daemon.resolver,
+                daemon.server,
+                [name_of(listener)],
+                functools.partial(daemon.reload, config),
+                simulated=True,
+            )
+        nursery.start_soon(serve_control, control, subjects, _HostLog("control", handler))
         print(_banner(len(listeners), port), flush=True)
 
 
@@ -90,5 +114,5 @@ def _banner(count: int, port: int) -> str:
     service = first if port == DEFAULT_PORT else f"{first}:{port}"
     return (
         f"Serving a simulated subnet, whose paths are all made up: {hosts}, port {port}."
-        f" Try: acme -S {service} -f n -d host{min(count, 2)}"
+        f" Try: acme -S {service} -f n -d host{min(count, 2)}; acme -S {service} status"
     )

@@ -11,8 +11,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ibacm.config.options import Options
+from ibacm.serve.control_protocol import CONTROL_SOCKET
 
-from .errors import trying_to
+from .errors import ServiceError, trying_to
 
 RUN_FOLDER = Path("/run")
 
@@ -69,6 +70,30 @@ class Listeners:
         if any(sock.family == socket.AF_UNIX for sock in inherited):
             return list(inherited)
         return [*self.open(Options()), *inherited]
+
+    def open_control(self) -> socket.socket | None:
+        """Jobs need neither this nor the metrics, so a failure is only logged."""
+        try:
+            return self.listen_on_unix(CONTROL_SOCKET)
+        except ServiceError as error:
+            self._log.warning("no control socket: %s", error)
+            return None
+
+    def open_metrics(self, options: Options) -> list[socket.socket]:
+        """One for each address that the host in `metrics_listen` has."""
+        if options.metrics_listen is None:
+            return []
+        host, port = options.metrics_listen
+        sockets = []
+        try:
+            with trying_to(f"look up {host}"):
+                found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+            for address in dict.fromkeys(str(each[4][0]) for each in found):
+                if sock := self._listen_on_tcp(address, port):
+                    sockets.append(sock)
+        except ServiceError as error:
+            self._log.warning("metrics_listen: %s", error)
+        return sockets
 
     def listen_on_unix(self, name: str) -> socket.socket:
         """A socket that anyone may connect to, in place of whatever had its name."""

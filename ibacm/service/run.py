@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ import attrs
 import trio
 
 from ibacm import __version__
+from ibacm.config.lines import ConfigError
 from ibacm.config.load import Config, load_config
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE, Options
 from ibacm.daemon import Daemon, Sockets
@@ -20,6 +22,9 @@ from ibacm.fabric.interface import Fabric, FabricError
 from ibacm.fabric.verbs import VerbsFabric
 from ibacm.kernel import local_service
 from ibacm.kernel.host import open_linux_host
+from ibacm.serve.control import serve_control
+from ibacm.serve.control_protocol import THE_DAEMON
+from ibacm.serve.report import Reloaded, Subject, changed_options, name_of
 
 from . import process, systemd
 from .errors import ServiceError
@@ -98,7 +103,8 @@ class Service:
 
         log.logger.log(NOTICE, "ibacm %s starting, PID %d", __version__, os.getpid())
         log.report(config.problems)
-        log.logger.log(NOTICE, "options: %s", _changed_options(config.options) or "the defaults")
+        options = ", ".join(changed_options(config.options, Options()))
+        log.logger.log(NOTICE, "options: %s", options or "the defaults")
 
         listeners = Listeners(cleanup, log.logger)
         if inherited:
@@ -107,6 +113,9 @@ class Service:
             clients = listeners.open(config.options)
         kernel = (inherited and inherited.kernel) or local_service.open_socket(log.logger)
         self._sockets = Sockets(clients, kernel and cleanup.enter_context(kernel))
+        self._control = listeners.open_control()
+        self._metrics = listeners.open_metrics(config.options)
+        self._reloading = trio.Lock()
 
     async def serve(self, early_stops: list[int], on_serving: Callable[[], None]) -> None:
         with trio.open_signal_receiver(*process.STOP_SIGNALS, signal.SIGHUP) as signals:
@@ -127,26 +136,49 @@ class Service:
         async with open_linux_host(logger) as host, trio.open_nursery() as nursery:
             daemon = Daemon(self._config, self._fabric, host, logger, socket.gethostname())
             await nursery.start(daemon.run, self._sockets)
-            logger.log(NOTICE, "serving on %s", ", ".join(map(_address_of, self._sockets.clients)))
+            logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, self._sockets.clients)))
+            self._serve_operators(nursery, daemon)
             self._notify("READY=1")
             on_serving()
+
+    def _serve_operators(self, nursery: trio.Nursery, daemon: Daemon) -> None:
+        subject = Subject(
+            daemon.resolver,
+            daemon.server,
+            [name_of(sock) for sock in self._sockets.clients],
+            functools.partial(self._reload, daemon),
+            [name_of(sock) for sock in self._metrics],
+            serves_kernel=self._sockets.kernel is not None,
+            under_systemd=self._under_systemd,
+        )
+        if self._control:
+            nursery.start_soon(
+                serve_control, self._control, {THE_DAEMON: subject}, self._log.logger
+            )
+        for listener in self._metrics:
+            from ibacm.serve.scrapes import serve_scrapes
+
+            nursery.start_soon(serve_scrapes, listener, subject)
+
+    async def _reload(self, daemon: Daemon) -> Reloaded:
+        log = self._log.logger
+        async with self._reloading:
+            try:
+                # In a thread: the files may be long, or on a file server that hangs.
+                self._config = await trio.to_thread.run_sync(
+                    self._files.reload, self._config, abandon_on_cancel=True
+                )
+            except ConfigError as error:
+                daemon.context.report(f"not reloaded: {error}")
+                raise
+            self._log.configure(self._config.options)
+            self._log.report(self._config.problems)
+            result = await daemon.reload(self._config)
+        log.log(NOTICE, "reloaded: %s", ", ".join(result.changed) or "no option has changed")
+        if result.needs_restart:
+            log.warning("not in force until a restart: %s", ", ".join(result.needs_restart))
+        return result
 
     def _notify(self, state: str) -> None:
         if self._under_systemd:
             systemd.notify(state, self._log.logger)
-
-
-def _changed_options(options: Options) -> str:
-    return ", ".join(
-        options.line(field.name)
-        for field in attrs.fields(Options)
-        if getattr(options, field.name) != field.default
-    )
-
-
-def _address_of(sock: socket.socket) -> str:
-    address = sock.getsockname()
-    if sock.family == socket.AF_UNIX:
-        return os.fsdecode(address)
-    host, port = address[:2]
-    return f"[{host}]:{port}" if sock.family == socket.AF_INET6 else f"{host}:{port}"

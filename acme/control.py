@@ -1,0 +1,219 @@
+"""Finding a daemon's control socket, and asking it something."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import ipaddress
+import json
+import os
+import socket
+import struct
+import time
+from collections.abc import Sequence
+
+import attrs
+
+import libacm
+from ibacm.serve.control_protocol import (
+    CONTROL_SOCKET,
+    SIMULATED_NETWORK,
+    THE_DAEMON,
+    Code,
+    Command,
+    Document,
+    Request,
+    simulation_socket,
+)
+from libacm.addresses import Address
+from libacm.services import LOCAL_SOCKETS, Service, candidates
+
+NEEDS_OURS = "this command needs the Python ibacm"
+
+_TRIES = 3
+_LONGEST_LINE = 64 << 20
+_LOCAL_HOSTS = "localhost", "127.0.0.1", "::1"
+_TIMEVAL = struct.Struct("ll")
+
+
+class Exit(enum.IntEnum):
+    """3 and 4 are as for an init script."""
+
+    FAILED = 1
+    USAGE = 2
+    NO_DAEMON = 3
+    NOT_PERMITTED = 4
+
+
+class Failure(Exception):
+    """Ends a command, with one line for the user."""
+
+    def __init__(self, message: object, status: Exit = Exit.FAILED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NoDaemon(Failure):
+    def __init__(self, message: object) -> None:
+        super().__init__(message, Exit.NO_DAEMON)
+
+
+class NotRunning(NoDaemon):
+    pass
+
+
+class Stuck(NoDaemon):
+    pass
+
+
+class NotOurs(NoDaemon):
+    pass
+
+
+@attrs.frozen
+class Control:
+    """The control socket of the daemon whose clients use `service` (None for the local one)."""
+
+    service: str | None
+    address: str
+    timeout: float
+    host: str = THE_DAEMON
+
+    @classmethod
+    def find(cls, service: str | None, timeout: float) -> Control:
+        """Raises `Failure`."""
+        service = service or os.environ.get("IBACM_SERVICE") or None
+        local = cls(service, _beside(LOCAL_SOCKETS[0]), timeout)
+        if service is None:
+            return local
+        try:
+            (named,) = candidates(service)
+        except libacm.AcmError as error:
+            raise Failure(error.strerror, Exit.USAGE) from None
+        if named.port is None:
+            if os.path.basename(named.address) == CONTROL_SOCKET:
+                service = _beside(named.address, os.path.basename(LOCAL_SOCKETS[0]))
+            return cls(service, _beside(named.address), timeout)
+        with contextlib.suppress(ValueError):
+            if ipaddress.IPv4Address(named.address) in SIMULATED_NETWORK:
+                return cls(service, simulation_socket(named.port), timeout, named.address)
+        if named.address in _LOCAL_HOSTS:
+            return local._reached_as(named)
+        raise NoDaemon(
+            f"{NEEDS_OURS} and its control socket, which is never on TCP;"
+            f" run it on {named.address} itself, without -S or $IBACM_SERVICE"
+        )
+
+    def _reached_as(self, named: Service) -> Control:
+        if named.name in _LOCAL_HOSTS:
+            return attrs.evolve(self, service=None)
+        # The port may be a tunnel to another node, which must not get this one's cache flushed.
+        listeners = self.ask(Command.HELLO)["listeners"]
+        if any(listener.endswith(f":{named.port}") for listener in listeners):
+            return self
+        raise NoDaemon(f"this node's ibacm does not listen on TCP port {named.port}; drop -S")
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.host != THE_DAEMON
+
+    def ask(self, command: Command, addresses: Sequence[Address] = ()) -> Document:
+        """Raises `Failure`."""
+        return self.ask_in_parts(command, addresses)[-1]
+
+    def ask_in_parts(self, command: Command, addresses: Sequence[Address] = ()) -> list[Document]:
+        """Whatever comes before the result, and then the result."""
+        request = Request(command, tuple(addresses), self.host).encode()
+        for _ in range(_TRIES):  # a daemon with many visitors hangs up on some
+            with self._connect() as sock:
+                try:
+                    replies = _converse(sock, request)
+                except (socket.timeout, TimeoutError):
+                    raise self._stuck() from None
+                except ValueError:
+                    raise NotOurs(
+                        f"{NEEDS_OURS}, but something else is at {self.address}"
+                    ) from None
+            if replies:
+                return [*replies[:-1], _result_of(replies[-1])]
+            time.sleep(0.1)
+        raise NoDaemon("the daemon hung up without an answer; see its log")
+
+    def _connect(self) -> socket.socket:
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+            return self._dial()
+        # Under systemd, this is also what starts a daemon that has not been needed yet.
+        try:
+            with libacm.connect(self.service, self.timeout) as client:
+                client.perf()
+        except libacm.ServiceTimeout:
+            raise self._stuck() from None
+        except libacm.AcmError as error:
+            raise NotRunning(self._absence(error)) from None
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+            return self._dial()
+        raise NotOurs(
+            f"{NEEDS_OURS}; the daemon that answers has no control socket, so it is probably"
+            " rdma-core's C one, with which `acme -d`, `-e` and `-P` work"
+        )
+
+    def _dial(self) -> socket.socket:
+        with contextlib.ExitStack() as on_failure:
+            sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            # Only a blocking connect() waits for room in a full backlog.
+            limit = _TIMEVAL.pack(*divmod(max(1, int(self.timeout * 1e6)), 10**6))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+            try:
+                sock.connect(self.address)
+            except BlockingIOError:
+                raise self._stuck() from None
+            except (FileNotFoundError, ConnectionRefusedError):
+                raise
+            except OSError as error:
+                cause = error.strerror or error
+                raise NoDaemon(f"cannot connect to {self.address}: {cause}") from None
+            sock.settimeout(self.timeout)
+            on_failure.pop_all()
+            return sock
+
+    def _absence(self, error: libacm.AcmError) -> str:
+        if self.is_simulated:
+            return f"no simulation answers at {self.service}; start one with `ibacm --simulate 4`"
+        return str(error.strerror)
+
+    def _stuck(self) -> Stuck:
+        return Stuck(
+            f"the daemon has not answered in {self.timeout:g} s; see whether it is stopped or"
+            " stuck, or allow more time with --timeout"
+        )
+
+
+def _beside(path: str, name: str = CONTROL_SOCKET) -> str:
+    return os.path.join(os.path.dirname(path), name)
+
+
+def _converse(sock: socket.socket, request: bytes) -> list[Document]:
+    """The whole reply, or nothing if the daemon hung up. Raises ValueError for nonsense."""
+    replies = []
+    with contextlib.suppress(ConnectionError), sock.makefile("rb") as lines:
+        sock.sendall(request, socket.MSG_NOSIGNAL)
+        while (line := lines.readline(_LONGEST_LINE)).endswith(b"\n"):
+            reply = json.loads(line)
+            if not isinstance(reply, dict):
+                raise ValueError(line)
+            replies.append(reply)
+            if "result" in reply or "error" in reply:
+                return replies
+    return []
+
+
+def _result_of(reply: Document) -> Document:
+    if "result" in reply:
+        result: Document = reply["result"]
+        return result
+    message = reply.get("message", reply["error"])
+    if reply["error"] == Code.NO_SUCH_HOST.value:
+        raise NotRunning(message)
+    if reply["error"] == Code.NOT_PERMITTED.value:
+        raise Failure(message, Exit.NOT_PERMITTED)
+    raise Failure(message)

@@ -1,0 +1,46 @@
+"""`acme metrics`: what `metrics_listen` serves, for node_exporter's textfile collector."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from ibacm.serve.control_protocol import Command, Document
+from ibacm.serve.metrics import exposition, metrics_of
+
+from . import words
+from .control import Control, NotRunning, Stuck
+from .terminal import print_json
+
+_HELP = words.described(
+    "Print the daemon's metrics in Prometheus's text format, or only `ibacm_up 0` if it is down.",
+    f"0 if the daemon answers, and {words.NO_DAEMON}.",
+    "  acme metrics | grep ibacm_cache_entries\n"
+    "  cd /var/lib/prometheus/node-exporter && { acme metrics > ibacm.new; mv ibacm.{new,prom}; }",
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = words.add_options(argparse.ArgumentParser("acme metrics", **_HELP))
+    return words.run(words.parse(parser, argv), _show)
+
+
+def _show(control: Control, arguments: argparse.Namespace) -> int:
+    if arguments.json:
+        samples = [
+            {"name": sample.name, "labels": sample.labels, "value": float(sample.value)}
+            for family in metrics_of(control.ask(Command.STATUS))
+            for sample in family.samples
+        ]
+        print_json(samples)
+        return 0
+    try:
+        _write(control.ask(Command.STATUS))
+    except (NotRunning, Stuck):
+        _write(None)  # or the collector would go on serving the last figures
+        raise
+    return 0
+
+
+def _write(status: Document | None) -> None:
+    sys.stdout.write(exposition(metrics_of(status)).decode())
