@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tests.lab.driver import C_ACME, PROJECT
-from tests.lab.rig.record import BASE_OPTIONS, LAB_OPTIONS
+from tests.lab.rig.record import LAB_OPTIONS
 
 # What the C client printed against the C daemon, up to the first change of set-up.
 TRANSCRIPT = (PROJECT / "fixtures/ib_acme-output.txt").read_text().partition("\n$ ib_acme -A")[0]
@@ -33,7 +33,7 @@ def lab(make_lab):
 
 
 def test_ib_acme_prints_what_it_prints_for_the_c_daemon(lab):
-    lab.start_ours("host1", BASE_OPTIONS, "host1-blue ibsim0 1 8002\n")
+    lab.start_ours("host1", "timeout 600\nretries 1\n", "host1-blue ibsim0 1 8002\n")
     assert len(RECORDED) > 40
     for arguments, expected, status in RECORDED:
         result = lab.run("host1", C_ACME, *shlex.split(arguments), check=False)

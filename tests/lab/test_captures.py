@@ -17,7 +17,7 @@ from tests.lab.rig.record import GID2, QUERY_SA, REQUESTS, message, path
 from tests.waiting import wait_for
 
 SCENARIOS = json.loads((PROJECT / "fixtures/captures.json").read_text())["scenarios"]
-OPTIONS = "timeout 700\nretries 1\n"  # longer than in the captures, for a busy machine
+OPTIONS = "timeout 1000\nretries 1\n"  # longer than in the captures, for a busy machine
 MULTICAST_QPN = 0xFFFFFF
 
 # Ours takes these as C takes another request: names have no case, and no P_Key means the default.

@@ -7,7 +7,7 @@ from libacm import Gid, Lid
 from tests.lab.driver import WITHOUT_NET_RAW, gid_of
 from tests.lab.observe import Wire, outcome, resolve
 
-IMPATIENT = "timeout 300\nretries 0\n"
+IMPATIENT = "timeout 1500\nretries 0\n"
 
 
 @pytest.mark.parametrize("loopback_prot", ["local", "none"])

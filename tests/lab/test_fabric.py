@@ -27,3 +27,9 @@ def test_the_contract_and_what_is_particular_to_verbs_and_umad(lab):
 def test_without_cap_net_raw_only_umad_opens(lab):
     result = lab.run("host1", *WITHOUT_NET_RAW, sys.executable, "-c", OPEN_A_CHANNEL)
     assert result.stdout == "1\nthe Q_Key 0x80010000 needs CAP_NET_RAW\n"
+
+
+def test_without_rdma_support_there_are_no_devices(lab):
+    program = "from ibacm.fabric.verbs import VerbsFabric; print(VerbsFabric().devices())"
+    result = lab.run("host1", "env", "-u", "LD_PRELOAD", sys.executable, "-c", program)
+    assert result.stdout == "[]\n"

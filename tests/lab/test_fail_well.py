@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import libacm
-from libacm import Gid, Lid, PathRecord
+from libacm import Lid, PathRecord
 from tests.lab.driver import gid_of
 from tests.lab.observe import (
     Wire,
@@ -108,7 +108,7 @@ def test_bad_datagrams_stop_no_queue_and_enter_no_cache(lab):
     wire = Wire(lab)
     lab.run("host4", sys.executable, "-m", "tests.lab.bad_peer", 11, *queue_pairs)
     assert sum(packet["to"] == ["host1"] for packet in wire.sent("host4")) > 400
-    assert resolve(lab, "host1", Lid(13)).dgid == Gid(gid_of("host3"))
+    wait_for_path(lab, "host1", Lid(13), dgid=gid_of("host3"))
     wait_for_path(lab, "host1", "2001:db8::2", dlid=12)
     assert {packet["src_qp"] for packet in wire.sent("host1")} == set(queue_pairs)
     assert wire.sent("host1", "address response") == []

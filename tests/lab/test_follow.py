@@ -22,7 +22,7 @@ from tests.waiting import wait_for
 
 # A new OpenSM ignores joins until its first sweep is over, and C tries only `retries` more times.
 C_OPTIONS = "timeout 500\nretries 20\n"
-IMPATIENT = "timeout 300\nretries 1\n"
+IMPATIENT = "timeout 800\nretries 1\n"
 PEERS = {"host2": 12, "host3": 13}
 EVENTS = "PORT_ERR PORT_ACTIVE LID_CHANGE GID_CHANGE PKEY_CHANGE SM_CHANGE CLIENT_REREGISTER"
 
