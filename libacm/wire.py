@@ -85,6 +85,7 @@ class EndpointHeader:
     pkey: int
     address_count: int
     provider: bytes
+    reserved: bytes = b""  # C leaves junk here
 
 
 class Counters(NamedTuple):
@@ -114,7 +115,7 @@ ENDPOINT_HEADER = Layout(
     "guid" / Int64ub,
     "port" / Int8ub,
     "port_count" / Int8ub,
-    Padding(2),
+    "reserved" / Bytes(2),
     "pkey" / Int16ub,
     "address_count" / Int16ub,
     "provider" / Bytes(64),

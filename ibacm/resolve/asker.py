@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 # silent peer delays others by little, and still the depth bounds what we send.
 PACE = 0.01
 _UNICAST_PATIENCE = 0.05
-_MOST_RESTARTS = 3
+_SETTLING = 2.0
+_MOST_EXTRA_TRIES = 5
 
 # A long line that nobody answers would take minutes. Those who have waited are refused instead.
 _HOPELESS_SENDS = 200
@@ -180,15 +181,19 @@ class Asker:
             await trio.sleep(_UNICAST_PATIENCE)
             self._place.tally.count(Count.ADDR_QUERY)
             await self._take_slot_again()
-        tries = restarts = 0
+        tries = extra_tries = 0
         while True:
-            subnet_delay = 2.0 ** (self._place.state.subnet_timeout - 8)
-            deadline = trio.current_time() + (context.options.timeout + subnet_delay) / 1000
+            now, subnet_delay = trio.current_time(), 2.0 ** (self._place.state.subnet_timeout - 8)
+            deadline = now + (context.options.timeout + subnet_delay) / 1000
+            # Just after an event the peer may not be back in the group, so we soon ask again.
+            is_early = now < self._place.event_at + _SETTLING and extra_tries < _MOST_EXTRA_TRIES
+            if is_early:
+                deadline = min(deadline, now + _SETTLING / 4)
             await self._send(question, exchange)
             tries += 1
-            if await exchange.group_joined.wait_until(deadline):
-                restarts = min(restarts + 1, _MOST_RESTARTS)
-            if tries - restarts > context.options.retries:
+            if await exchange.group_joined.wait_until(deadline) or is_early:
+                extra_tries = min(extra_tries + 1, _MOST_EXTRA_TRIES)
+            if tries - extra_tries > context.options.retries:
                 return
             context.statistics.retries[Stage.ADDRESS] += 1
             await self._take_slot_again()

@@ -67,6 +67,11 @@ class Devices:
         adapters = reversed(self._adapters.values())
         return [port for adapter in adapters for port in adapter.ports.values()]
 
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why each device that we cannot use is so, by its name."""
+        return {each.name: each.problem for each in self._adapters.values() if each.problem}
+
     def read_interfaces(self) -> None:
         found = self._context.host.interface_addresses()
         if found != self._interface_addresses:
@@ -159,7 +164,7 @@ class Devices:
         for number, state in states.items():
             if state:
                 adapter.ports[number] = Port(self._context, device, adapter.name, number)
-                adapter.ports[number].take_event(state)
+                adapter.ports[number].take_state(state)
         if adapter.ports:
             adapter.device, adapter.scope = device, trio.CancelScope()
             nursery.start_soon(self._serve, adapter, device, adapter.scope)

@@ -13,6 +13,7 @@ from libacm.path import SELECTOR_EXACTLY, PathRecord
 
 from ..fabric.interface import (
     FIRST_MULTICAST_LID,
+    FULL_MEMBER,
     MULTICAST_QPN,
     QKEY,
     Channel,
@@ -25,7 +26,7 @@ from .place import Place
 from .waiting import Signal, keep_registered
 
 _SITE_LOCAL = 5
-_FULL_MEMBER = 1
+_JOIN_AS_MEMBER = 1
 
 
 class Groups:
@@ -85,11 +86,12 @@ class Groups:
             QKEY,
             mtu_selector=SELECTOR_EXACTLY,
             mtu=mtu,
-            pkey=place.pkey,
+            # OpenSM lets no limited member into a group that has a limited P_Key itself.
+            pkey=place.pkey | FULL_MEMBER,
             rate_selector=SELECTOR_EXACTLY,
             rate=rate,
             scope=_SITE_LOCAL,
-            join_state=_FULL_MEMBER,
+            join_state=_JOIN_AS_MEMBER,
         )
         encoded = MC_MEMBER_RECORD.encode(request)
         outcome = await place.sa.set(Attribute.MC_MEMBER_RECORD, JOIN_MASK, encoded)
@@ -99,7 +101,7 @@ class Groups:
                 return record
         cause = outcome.cause or "it answered with another group"
         if outcome.denied:
-            cause += ", so min_mtu or min_rate is probably more than this port can carry"
+            cause += ", so the partition, min_mtu or min_rate is probably not this port's"
         self._fail(f"the SA (LID {place.state.sm_lid}) did not let us join {request.mgid}: {cause}")
         return None
 
@@ -143,19 +145,19 @@ def group_target(group: McMemberRecord) -> Target:
     )
 
 
-def group_route(group: McMemberRecord, slid: int, dgid: Gid, dlid: int) -> PathRecord:
+def group_route(place: Place, group: McMemberRecord, dgid: Gid, dlid: int) -> PathRecord:
     """`route_prot acm`: what carries the group is taken to carry two of its members."""
     return PathRecord(
         dgid=dgid,
         sgid=group.port_gid,
         dlid=dlid,
-        slid=slid,
+        slid=place.state.lid,
         flow_label=group.flow_label,
         hop_limit=group.hop_limit,
         traffic_class=group.traffic_class,
         reversible=True,
         num_paths=1,
-        pkey=group.pkey,
+        pkey=place.pkey,
         sl=group.sl,
         mtu_selector=group.mtu_selector,
         mtu=group.mtu,

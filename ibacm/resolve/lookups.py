@@ -144,9 +144,7 @@ class Lookups:
             if self._context.options.route_prot == "acm" and not (
                 keeps_route and entry.route_origin is not Origin.GROUP
             ):
-                path = group_route(
-                    sighting.group, self._place.state.lid, sighting.gid, sighting.lid
-                )
+                path = group_route(self._place, sighting.group, sighting.gid, sighting.lid)
                 self.cache.set_route(entry, bytes(path), sighting.gid, sighting.lid, Origin.GROUP)
         if entry.lookup:
             self._advance(entry)

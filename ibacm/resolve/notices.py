@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -25,7 +26,7 @@ from ..mad.sa import (
 )
 from .context import Context
 from .sa_client import SaClient
-from .sa_link import TID_MASK, SaLink
+from .sa_link import SaLink
 from .waiting import Signal, keep_registered
 
 _TRAPS = TRAP_GID_CAME, TRAP_GID_WENT
@@ -73,17 +74,20 @@ class Notices:
         if not self._may_be_subscribed or qpn is None:
             return
         self._may_be_subscribed = False
-        # The trap number serves as the transaction ID.
         unconfirmed = set(_TRAPS)
         with contextlib.suppress(FabricError):
-            while unconfirmed:
+            # The kernel's MAD layer refuses an ID that is in flight, so each try has its own.
+            for attempt in itertools.count():
                 for trap in sorted(unconfirmed):
                     record = INFORM_INFO.encode(InformInfo(trap, subscribe=0, qpn=qpn))
-                    mad = SaMad(Method.SET, Attribute.INFORM_INFO, tid=trap, record=record)
+                    mad = SaMad(
+                        Method.SET, Attribute.INFORM_INFO, attempt << 8 | trap, record=record
+                    )
                     await self._link.send(SA_MAD.encode(mad))
                 with trio.move_on_after(0.1):
                     while unconfirmed:
-                        unconfirmed.discard((await self._link.receive()).tid & TID_MASK)
+                        unconfirmed.discard((await self._link.receive()).tid & 0xFF)
+                    return
 
     async def _subscribe(self) -> bool:
         if not self._link.is_up:

@@ -16,7 +16,7 @@ from .sa_client import SaClient
 
 @attrs.define(eq=False)
 class Place:
-    """The port keeps `device_name` and `state` current. A new LID or GID is a new place."""
+    """The port keeps `device_name`, `state` and `event_at` current. A new LID or GID is a new place."""
 
     context: Context
     device: Device
@@ -27,6 +27,7 @@ class Place:
     state: PortState
     sa: SaClient
     tally: Tally
+    event_at: float  # the time of the port's last event
     outlet: Outlet = attrs.Factory(Outlet)
 
     def __str__(self) -> str:

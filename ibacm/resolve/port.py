@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -38,6 +39,7 @@ class Port:
         self._unstarted: list[Endpoint] = []
         self._endpoint_added = Signal()
         self._first_lid = 0
+        self._event_at = -math.inf
         self.preloader = Preloader(context)
 
     def __str__(self) -> str:
@@ -52,6 +54,10 @@ class Port:
 
     def take_event(self, state: PortState) -> None:
         """Whatever happened, this is how the port is now. `arrange` must follow."""
+        self._event_at = trio.current_time()
+        self.take_state(state)
+
+    def take_state(self, state: PortState) -> None:
         old, self.state = self.state, state
         if self._first_lid:
             self.preloader.distrust()
@@ -70,7 +76,7 @@ class Port:
             if self._membership(partition) != (endpoint.place.pkey, endpoint.place.pkey_index):
                 self._close(partition)
                 continue
-            endpoint.place.state = state
+            endpoint.place.state, endpoint.place.event_at = state, self._event_at
             endpoint.rebuild_loopback()
             endpoint.suspect_all()
 
@@ -133,6 +139,7 @@ class Port:
             state,
             self.sa,
             tally,
+            self._event_at,
         )
         # A C peer files us under all 64 bytes of our source address and never lets go of the LID
         # that it found there. Different padding makes it start a new entry, and so answer us.

@@ -25,7 +25,8 @@ from .waiting import Line, Signal, back_off
 from .window import Window
 
 _MOST_BUSY_REPLIES = 50
-_MOST_RESTARTS = 3
+# Fewer tries than this can go unanswered in a row by mere loss.
+_TRIES_TO_A_DEAD_SA = 8
 
 
 @attrs.frozen
@@ -76,12 +77,13 @@ class SaClient:
         self.window = Window(context)
         self._line: Line[Query] = Line()
         self._open: collections.OrderedDict[Query, None] = collections.OrderedDict()
-        self._open_changed = Signal()
+        self._silence_changed = Signal()
         self._by_tid: dict[int, Query] = {}
         self._tids = itertools.count(context.random.getrandbits(31))
         self._busy_pauses = back_off(context.random, 0.01, 1)
         self._restarted_at = -math.inf
         self._last_busy = -math.inf
+        self._unanswered = 0
         self.last_answer = -math.inf
 
     def __len__(self) -> int:
@@ -109,8 +111,8 @@ class SaClient:
         if query.exchange:
             self._forget_tries(query.exchange)
             query.exchange.scope.cancel()
-        if not self._open:
-            self._open_changed.set()
+        if not self._open and self._unanswered > _TRIES_TO_A_DEAD_SA:
+            self._silence_changed.set()
 
     def restart(self) -> None:
         """The subnet may have changed: ask again, and trust no reply that is under way."""
@@ -152,7 +154,7 @@ class SaClient:
 
     def _submit(self, query: Query, *, urgent: bool) -> None:
         if not self._open:
-            self._open_changed.set()
+            self._unanswered = 0
         self._open[query] = None
         self._line.add(query, urgent=urgent)
 
@@ -174,7 +176,7 @@ class SaClient:
                 if exchange.reply:
                     self._finish(query, _outcome_of(exchange.reply, exchange.tries))
                     return
-                free_tries = exchange.busy_replies + min(exchange.restarts, _MOST_RESTARTS)
+                free_tries = exchange.busy_replies + exchange.restarts
                 spent = exchange.tries - free_tries > self._context.options.retries
                 if spent or exchange.busy_replies >= _MOST_BUSY_REPLIES:
                     self._time_out(query)
@@ -217,7 +219,7 @@ class SaClient:
             return True
         if self._last_busy >= self.last_answer:
             self._busy_pauses = back_off(self._context.random, 0.01, 1)
-        self.last_answer = now
+        self.last_answer, self._unanswered = now, 0
         if exchange.tries == 1:  # after a retry we cannot tell how long the SA took
             self.window.note_reply(now - sent_at)
         return True
@@ -229,6 +231,9 @@ class SaClient:
         self._by_tid[tid] = query
         self._context.statistics.retries[Stage.ROUTE] += exchange.tries > 0
         exchange.tries += 1
+        self._unanswered += 1
+        if self._unanswered == _TRIES_TO_A_DEAD_SA + 1:
+            self._silence_changed.set()
         mad = SaMad(query.method, query.attribute, tid, query.mask, query.record)
         try:
             await self._link.send(SA_MAD.encode(mad))
@@ -239,7 +244,7 @@ class SaClient:
         """Behind a dead SA a queue would take one time-out for each query; end them together."""
         while True:
             deadline = math.inf
-            if self._open:
+            if self._open and self._unanswered > _TRIES_TO_A_DEAD_SA:
                 options = self._context.options
                 allowed = options.timeout / 1000 * (options.retries + 1)
                 oldest = next(iter(self._open))
@@ -249,7 +254,7 @@ class SaClient:
                     self._time_out(oldest)
                     await trio.lowlevel.checkpoint()
                     continue
-            await self._open_changed.wait_until(deadline)
+            await self._silence_changed.wait_until(deadline)
 
     def _time_out(self, query: Query) -> None:
         exchange = query.exchange or _Exchange()

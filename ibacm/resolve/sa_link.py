@@ -31,7 +31,7 @@ class SaLink:
         self._session = trio.CancelScope()
         self._changed = Signal()
         self._opened = trio.Event()
-        self._problem = ""
+        self.problem = ""
         self.transport = context.options.sa_transport
 
     @property
@@ -61,10 +61,10 @@ class SaLink:
         self._changed.set()
 
     async def send(self, payload: bytes) -> None:
-        if not self._problem:
+        if not self.problem:
             await self._opened.wait()
-        if self._problem or not self._state.active:
-            raise FabricError(self._problem or "the port is down")
+        if self.problem or not self._state.active:
+            raise FabricError(self.problem or "the port is down")
         await self._outlet.send(self._target, payload)
 
     async def receive(self) -> SaMad:
@@ -97,9 +97,9 @@ class SaLink:
                 with trio.CancelScope() as self._session:
                     await self._serve(self._open(), opened, handle, leave)
             except FabricError as error:
-                if str(error) != self._problem:
+                if str(error) != self.problem:
                     self._context.report(f"{self._label()}: cannot reach the SA: {error}")
-                self._problem = str(error)
+                self.problem = str(error)
                 self._opened.set()
                 if trio.current_time() - started > 30:
                     pauses = back_off(self._context.random, 0.1, 30)
@@ -127,7 +127,7 @@ class SaLink:
         handle: Callable[[SaMad], Awaitable[None]],
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
-        self._outlet.channel, self._problem = channel, ""
+        self._outlet.channel, self.problem = channel, ""
         self._opened.set()
         try:
             opened()

@@ -89,9 +89,7 @@ async def report_status(subject: Subject, take_turn: TakeTurn) -> Document:
         "locked_memory_limit": privileges.locked_memory_limit(),
         "options": changed_options(context.options, Options()),
         "clients": subject.server.client_count,
-        "device_problems": {
-            each.name: each.problem for each in resolver.devices._adapters.values() if each.problem
-        },
+        "device_problems": resolver.devices.problems,
         "ports": [_port(port) for port in resolver.devices.ports],
         "endpoints": [_endpoint(each, counts[each]) for each in endpoints],
         "unserved_addresses": _unserved_addresses(resolver),
@@ -115,7 +113,7 @@ def _port(port: Port) -> Document:
         "lid": port.state.lid,
         "sm_lid": port.state.sm_lid,
         "sa_transport": port.link.transport,
-        "sa_problem": port.link._problem or None,
+        "sa_problem": port.link.problem or None,
     }
 
 

@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from libacm.addresses import Gid
+from libacm.path import MTU_BYTES
 
 from ...mad.sa import SA_QPN
 from ..interface import (
@@ -171,6 +172,8 @@ class SimulatedChannel:
         if not self.is_open:
             raise FabricError("the queue pair is closed")
         state = self.port.state
+        if len(payload) > MTU_BYTES[state.mtu]:
+            raise FabricError("the datagram is larger than the port's MTU")
         if self.qpn == SA_QPN and not payload[3] & _RESPONSE:
             payload = payload[:8] + _KERNEL_TID + payload[12:]
         if state.active and (target.gid or not state.grh_required):
