@@ -12,6 +12,7 @@ from random import Random
 import attrs
 import trio
 
+from ibacm.config.addresses import AddressLine
 from ibacm.config.load import Config
 from ibacm.config.options import Options
 from ibacm.daemon import Daemon, Sockets
@@ -22,6 +23,11 @@ from ibacm.resolve.requests import AddressRequest, PathRequest
 from ibacm.simulated_machine import SimulatedMachine
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
+
+
+def named(*names, pkey=None, device="ibsim0", port=1):
+    """Lines of an address file."""
+    return tuple(AddressLine(Address.of(name), name, device, port, pkey) for name in names)
 
 
 class Log(logging.Logger):
@@ -40,7 +46,8 @@ class Log(logging.Logger):
 class Pending:
     """A request that has been made."""
 
-    def __init__(self):
+    def __init__(self, on_answer=lambda answer: None):
+        self._on_answer = on_answer
         self.answers = []
         self.asked_at = trio.current_time()
         self.seconds = None
@@ -50,6 +57,7 @@ class Pending:
         self.answers.append(answer)
         self.seconds = trio.current_time() - self.asked_at
         self._answered.set()
+        self._on_answer(answer)
 
     async def wait(self):
         with trio.fail_after(600):
@@ -124,11 +132,15 @@ class Node:
         await self._stopped.wait()
         self.daemon = None
 
+    async def reload(self, **changes):
+        """Change fields of the configuration. Returns the options that need a restart."""
+        return await self.daemon.reconfigure(attrs.evolve(self.daemon.context.config, **changes))
+
     def change(self, **changes):
         """Change the port and raise an event; with no changes, only raise it."""
         self.cluster.subnet.change(self.port, **changes)
 
-    def ask(self, destination, source=None, **flags):
+    def ask(self, destination, source=None, pending=None, **flags):
         """Ask as a client would, for a name, an IP, a LID, a Gid or a PathRecord. Awaitable."""
         if isinstance(destination, Gid):
             destination = PathRecord(dgid=destination)
@@ -140,7 +152,7 @@ class Node:
             request = AddressRequest(
                 Address.of(destination), source and Address.of(source), **flags
             )
-        pending = Pending()
+        pending = pending or Pending()
         self.daemon.resolver.resolve(request, pending)
         return pending
 

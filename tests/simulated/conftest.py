@@ -1,0 +1,12 @@
+import pytest
+import trio.testing
+
+from tests.simulated.cluster import open_cluster
+
+
+@pytest.fixture
+async def cluster():
+    """An empty simulated subnet. pytest-trio uses virtual time only if the test itself asks."""
+    assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock)
+    async with open_cluster() as opened:
+        yield opened

@@ -1,0 +1,126 @@
+"""Preloaded routes and hosts: trusted until the fabric says otherwise."""
+
+import attrs
+import pytest
+import trio
+
+from ibacm.config.hosts import HostLine
+from libacm.addresses import Address, Gid
+from libacm.path import PathRecord
+from libacm.wire import Counters, Status
+
+GID2 = Gid("fe80::200:0:0:201")
+HOSTS = [HostLine(Address.of(name), GID2) for name in ("host2", "192.0.2.2")]
+FORMS = ["host2", "192.0.2.2", GID2]
+
+
+def write_routes(file, lids, sl=3):
+    """A route file for hosts 1 and up, at these LIDs."""
+    rows = "".join(f"{lid:#06x} : {sl} : 4 : 3\n" for lid in sorted(lids))
+    file.write_text(
+        "".join(
+            f'Channel Adapter {0x0200000000000001 + (number << 8):#018x}, base LID {lid}, "h", port 1\n'
+            f"# LID  : SL : MTU : RATE\n{rows}"
+            for number, lid in enumerate(lids, 1)
+        )
+    )
+    return {"route_preload": "opensm_full_v1", "route_data_file": str(file)}
+
+
+@pytest.fixture
+def routes(tmp_path):
+    return tmp_path / "routes"
+
+
+@pytest.fixture
+async def host1(cluster, routes, monkeypatch):
+    """It has preloaded host2, which runs no daemon."""
+
+    async def inline(function, **_):
+        return function()
+
+    # Virtual time would run on while a thread reads the file.
+    monkeypatch.setattr(trio.to_thread, "run_sync", inline)
+    node = await cluster.add().start(hosts=HOSTS, **write_routes(routes, [11, 12]))
+    cluster.add()
+    cluster.packets.clear()
+    return node
+
+
+async def test_a_preloaded_answer_sends_nothing_and_matches_any_class(
+    autojump_clock, cluster, host1
+):
+    classes = [PathRecord(dgid=GID2, qos_class=4), PathRecord(dlid=12, traffic_class=8)]
+    wanted = PathRecord(
+        0, GID2, host1.gid, 12, 11, reversible=True, pkey=0xFFFF, sl=3, mtu=4, rate=3
+    )
+    paths = {host1.ask(form).path for form in [*FORMS, 12, *classes]}
+    assert paths == {attrs.evolve(wanted, packet_lifetime=18)}
+    assert host1.ask(11).path.packet_lifetime == 0
+    assert cluster.packets == []
+
+
+async def test_a_host_without_a_route_needs_only_the_sa(autojump_clock, cluster):
+    host1 = await cluster.add().start(hosts=HOSTS)
+    cluster.add()
+    assert (await host1.path("host2")).dlid == 12
+    assert host1.counters == Counters(0, 1, 0, 0, 1, 1, 0)
+
+
+async def test_a_listed_host_that_was_down_is_still_known_afterwards(autojump_clock, cluster):
+    host1 = await cluster.add().start(hosts=HOSTS)
+    assert await host1.status("host2") == Status.ENODATA
+    await trio.sleep(60)
+    cluster.add()
+    assert (await host1.path("host2")).dlid == 12
+
+
+async def test_a_half_written_file_sends_lookups_to_the_sa(autojump_clock, host1, routes):
+    routes.write_text(routes.read_text()[:100])
+    await host1.reload()
+    assert host1.log.lines(str(routes))
+    assert (await host1.path(12)).sl == 0
+
+
+@pytest.mark.parametrize("event", ["any", "bounce"])
+async def test_after_an_event_a_preloaded_route_is_checked(autojump_clock, cluster, host1, event):
+    cluster.nodes[1].change(lid=40)
+    if event == "bounce":
+        host1.change(active=False)
+        await trio.sleep(1)
+    host1.change(active=True)
+    await trio.sleep(1)
+    await host1.reload()
+    forms = [*FORMS, PathRecord(dgid=GID2, qos_class=4)]
+    assert {(await host1.path(form)).dlid for form in forms} == {40}
+
+
+async def test_hearing_a_peer_where_the_file_says_keeps_its_route(autojump_clock, cluster, host1):
+    host2 = await cluster.nodes[1].start()
+    await host2.path("host1")
+    assert host1.path_queries() == [] and host1.ask("host2").path.sl == 3
+    host2.change(lid=40)
+    await trio.sleep(1)
+    await host2.path("host1")
+    await host1.reload()
+    assert {(await host1.path(form)).dlid for form in FORMS} == {40}
+
+
+async def test_a_reload_trusts_a_new_file_and_drops_what_is_no_longer_listed(
+    autojump_clock, host1, routes
+):
+    host1.change()
+    await trio.sleep(1)
+    write_routes(routes, [11, 40], sl=10)
+    await host1.reload(hosts=HOSTS[:1])
+    assert {host1.ask(form).path.dlid for form in ("host2", GID2, 40)} == {40}
+    assert [host1.ask(form, nodelay=True).status for form in ("192.0.2.2", 12)] == [3, 3]
+
+
+async def test_preloaded_entries_do_not_expire_together(autojump_clock, cluster):
+    hosts = [HostLine(Address.of(f"node{number}"), GID2) for number in range(200)]
+    host1 = await cluster.add().start(hosts=hosts, addr_timeout=100)
+    entries = [entry for entry in host1.endpoints[0].cache if not entry.is_local]
+    minutes = [int(entry.address_expires // 60) for entry in entries]
+    assert 75 <= min(minutes) < 78 and 97 < max(minutes) <= 100
+    assert max(map(minutes.count, minutes)) < 20
