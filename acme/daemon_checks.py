@@ -16,6 +16,7 @@ from libacm.services import LOCAL_SOCKETS, PORT_FILES
 
 from .control import NotOurs, Stuck
 from .diagnosis import Broken, Finding, Patient, note, skipped
+from .node_checks import DEVICES
 from .words import duration, endpoint_name, port_name
 
 _RESTART = "`systemctl restart ibacm`"
@@ -84,15 +85,8 @@ def _port_in(path: Path) -> int:
 def check_source(patient: Patient) -> Finding:
     status = patient.status
     unserved = status["unserved_addresses"]
-    active = {port_name(port).lower() for port in status["ports"] if port["active"]}
     for line in unserved:
-        if port_name(line).lower() in active:
-            raise Broken(
-                f"{line['address']} is in partition {line['pkey'] or 0:#06x}, which"
-                f" {port_name(line)} is not a member of",
-                "add the port to the SM's partitions.conf, or correct the address file and"
-                " `acme reload`",
-            )
+        _check_line(line, status["ports"])
     idle = ", ".join(f"{line['address']} is on {port_name(line)}" for line in unserved)
     if not status["endpoints"]:
         raise Broken(
@@ -109,8 +103,27 @@ def check_source(patient: Patient) -> Finding:
         except libacm.BadSource:
             raise _wrong_source(patient, addresses) from None
     if idle:
-        return note(f"{addresses}; but {idle}, which is down or absent")
+        return note(f"{addresses}; but {idle}, which is not an active InfiniBand port")
     return Finding(addresses)
+
+
+def _check_line(line: Document, ports: list[Document]) -> None:
+    """A generated address file also lists the ports that are down or Ethernet."""
+    name = port_name(line).lower()
+    if any(port["active"] and port_name(port).lower() == name for port in ports):
+        raise Broken(
+            f"{line['address']} is in partition {line['pkey'] or 0:#06x}, which"
+            f" {port_name(line)} is not a member of",
+            "add the port to the SM's partitions.conf, or correct the address file and"
+            " `acme reload`",
+        )
+    present = [f"{path.parents[1].name} port {path.name}" for path in DEVICES.glob("*/ports/*")]
+    if present and name not in map(str.lower, [*present, *map(port_name, ports)]):
+        raise Broken(
+            f"{line['address']} is on {port_name(line)}, but this node has only"
+            f" {', '.join(sorted(present))}",
+            "correct the address file (`acme -A` writes a new one) and `acme reload`",
+        )
 
 
 def _wrong_source(patient: Patient, addresses: str) -> Broken:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 
 import libacm
@@ -17,9 +18,9 @@ from .report import reason
 def _entry(patient: Patient) -> Document:
     """The one that answered us, if it is still there."""
     assert patient.destination
-    name, outcome = str(patient.destination), patient.outcome
+    name, outcome = str(patient.destination).lower(), patient.outcome
     for entry in fetch_entries(patient.control, [patient.destination]):
-        if entry["destination"] == name and not entry["variant"]:
+        if entry["destination"].lower() == name and not entry["variant"]:
             path = entry["path"] or {}
             if not isinstance(outcome, Answer):
                 is_ours = entry["state"] == "FAILED"
@@ -35,15 +36,11 @@ def _entry(patient: Patient) -> Document:
 def _story(patient: Patient, error: libacm.AcmError) -> tuple[str, str]:
     """The stage at which the lookup failed, if the daemon has said, and its account of that."""
     patient.read_status()
+    name = re.escape(str(patient.destination))
+    story = re.compile(rf": cannot resolve (?:LID )?{name}: (\w+) stage: (.*)", re.IGNORECASE)
     for logged in reversed(patient.status["last_errors"]):
-        _, found, story = (
-            logged["message"]
-            .replace("resolve LID ", "resolve ")
-            .partition(f": cannot resolve {patient.destination}: ")
-        )
-        if found:
-            stage, _, account = story.partition(" stage: ")
-            return stage, account
+        if found := story.search(logged["message"]):
+            return found[1], found[2]
     return "", reason(error)
 
 

@@ -1,0 +1,42 @@
+"""host1 of a lab, as its administrator or one of its users sees it."""
+
+import json
+import subprocess
+
+from tests.lab.driver import OUR_ACME
+
+# The soft adapter lies in a folder that only root may enter, and no user needs it.
+NO_ADAPTER = "env", "-u", "LD_PRELOAD"
+NOBODY = *NO_ADAPTER, "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+FAST = "timeout 300\nretries 0\n"
+
+
+def without(*capabilities):
+    dropped = ",".join(f"-{name}" for name in capabilities)
+    return "setpriv", f"--bounding-set={dropped}", f"--inh-caps={dropped}"
+
+
+def locking_only(kibibytes):
+    return "prlimit", f"--memlock={kibibytes << 10}"
+
+
+def acme(lab, *arguments, wrapper=()):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with lab.popen("host1", *wrapper, OUR_ACME, *arguments, **pipes) as process:
+        output = process.communicate(timeout=120)
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
+def acme_json(lab, *arguments, wrapper=()):
+    result = acme(lab, *arguments, "--json", wrapper=wrapper)
+    assert result.returncode == 0, result
+    return json.loads(result.stdout)
+
+
+def route_file(lid, sl=0):
+    """What OpenSM's plug-in would write if host2 were at this LID."""
+    block = f"# LID  : SL : MTU : RATE\n0x000B : 0  : 4   : 3\n0x{lid:04X} : {sl}  : 4   : 3\n\n"
+    return (
+        f'Channel Adapter 0x0200000000000101, base LID 11, "host1", port 1\n{block}'
+        f'Channel Adapter 0x0200000000000201, base LID {lid}, "host2", port 1\n{block}'
+    )

@@ -1,0 +1,39 @@
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ib_acme import operands
+from ibacm.serve import control
+from tests.simulated.cluster import open_cluster
+from tests.simulated.operate.desk import Desk
+
+
+@pytest.fixture
+async def desk(mock_clock, capsys):
+    """Time runs as usual, because sockets and threads take some; a test jumps it when it likes."""
+    mock_clock.rate = 1
+    # pytest's own folders are too long for a socket's path.
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        async with open_cluster() as cluster:
+            yield Desk(cluster, Path(folder), cleanup, capsys)
+
+
+@pytest.fixture
+def become(monkeypatch):
+    """Have the daemon take later connections for this user's. The lab tests real credentials."""
+    return lambda user: monkeypatch.setattr(control, "user_of", lambda sock: user)
+
+
+@pytest.fixture(autouse=True)
+def name_service(monkeypatch):
+    """In the place of the system's: a dictionary from names to IP addresses."""
+    known = {}
+    monkeypatch.setattr(
+        operands,
+        "addresses_of",
+        lambda names, timeout: {name: known[name] for name in names if name in known},
+    )
+    monkeypatch.delenv("IBACM_SERVICE", raising=False)
+    return known

@@ -1,0 +1,288 @@
+"""acme's status, cache, reload, metrics and doctor, as a user types them."""
+
+import re
+import socket
+import sys
+
+import attrs
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from ib_acme import cli, warm
+from ib_acme.path_checks import differences
+from ibacm import __version__
+from ibacm.config.hosts import HostLine
+from ibacm.limits import Limits
+from libacm.addresses import Address
+from libacm.path import PathRecord
+from tests.simulated.cluster import named
+from tests.simulated.operate.desk import preloaded
+
+COMMANDS = ["status", "cache list", "cache flush", "cache warm host1", "reload", "metrics"]
+
+
+def samples(text):
+    return {
+        (sample.name, *sorted(sample.labels.values())): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "cache", "doctor"])
+def test_help_has_an_example_and_the_exit_statuses(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*command.split(), "--help"])
+    statuses, examples = capsys.readouterr().out.split("examples:")
+    assert "exit status:" in statuses
+    assert f"acme {' '.join(command.split()[:2])}" in examples
+
+
+async def test_each_gives_json_and_colour_only_on_a_terminal(desk, monkeypatch):
+    await desk.open()
+    for command in COMMANDS:
+        assert "\x1b" not in (await desk.acme(*command.split())).out
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert "\x1b[32mREADY" in (await desk.acme("cache", "list")).out
+    for command in COMMANDS:
+        for argv in [*command.split(), "--json"], ["-j", *command.split()]:
+            ran = await desk.acme(*argv)
+            assert (ran.status, bool(ran.json), ran.err) == (0, True, "")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+async def test_each_says_why_it_cannot_work(desk, command):
+    absent = await desk.acme(*command.split())
+    assert (absent.status, "is ibacm running?" in absent.err) == (3, True)
+    assert absent.out.endswith("ibacm_up 0.0\n") == (command == "metrics")
+    await desk.open(control=False)
+    classic = await desk.acme(*command.split(), "--json")
+    assert (classic.status, classic.json["ok"]) == (3, False)
+    assert "needs the Python ibacm" in classic.err
+    with socket.create_server(desk.control, family=socket.AF_UNIX):
+        stuck = await desk.acme(*command.split(), "--timeout", "0.02")
+    assert (stuck.status, "has not answered" in stuck.err) == (3, True)
+
+
+async def test_another_node_is_never_taken_for_this_one(desk):
+    ran = await desk.acme("-S", "node7.invalid", "cache", "flush")
+    assert (ran.status, "run it on node7.invalid itself" in ran.err) == (3, True)
+
+
+async def test_a_local_tcp_port_must_be_the_daemons_own(desk, monkeypatch):
+    await desk.open(hosts=preloaded(1))
+    monkeypatch.setattr("ib_acme.control.LOCAL_SOCKETS", [desk.service])
+    ran = await desk.acme("-S", "localhost:7000", "cache", "flush")
+    assert (ran.status, set(await desk.rows())) == (3, {"node0"})
+    assert (await desk.acme("-S", "localhost", "cache", "flush")).out.startswith("flushed 1 entry")
+
+
+async def test_strangers_may_warm_but_not_flush_or_reload(desk, become):
+    await desk.open()
+    become(123_456)
+    statuses = [(await desk.acme(*command.split())).status for command in COMMANDS]
+    assert statuses == [0, 0, 4, 0, 4, 0]
+
+
+async def test_status_shows_it_all(desk, mock_clock):
+    host = await desk.open(retries=1)
+    await desk.cluster.add().start()
+    for destination in "host2", "host2", "host2", 99:
+        await host.ask(destination)
+    mock_clock.jump(2 * 3600)
+    text = (await desk.acme("status")).out
+    for expected in [
+        rf"ibacm {__version__}, PID \d+, up 2h0",
+        rf"listeners +{desk.service}, http://127.0.0.1:{desk.metrics_port}/metrics",
+        "options +retries 1\n",
+        "clients +0\n",
+        "hit rate +50.0%",
+        r"lookups +1 found, in [\d.]+ m?s on average.*\n +1 failed",
+        "ibsim0 port 1 P_Key 0xffff\n +port +LID 11, GID fe80::200:0:0:101, SM at LID 1\n",
+        "addresses +host1, 192.0.2.1, 2001:db8::1\n",
+        "group +ff15:4001:ffff:3:400::, MLID 0xc000\n",
+        "entries +4 READY\n",
+        "Last errors\n.*cannot resolve LID 99",
+    ]:
+        assert re.search(expected, text), text
+
+
+async def test_status_of_a_node_whose_port_is_down(desk):
+    (await desk.open()).change(active=False)
+    text = (await desk.acme("status")).out
+    assert "No endpoint" in text
+    assert "ibsim0 port 1 is not active" in text
+
+
+async def test_list_shows_state_path_age_hits_and_origin(desk):
+    host = await desk.open(negative_timeout=600)
+    await desk.cluster.add().start()
+    for destination in "host2", "host2", PathRecord(dlid=12, qos_class=5), 99:
+        await host.ask(destination)
+    text = re.sub(r" \d+s ", " AGE ", re.sub(" +", " ", (await desk.acme("cache", "list")).out))
+    assert text.splitlines() == [
+        "DESTINATION STATE GID LID SL MTU GB/S AGE HITS ORIGIN",
+        "host1 READY fe80::200:0:0:101 11 0 2048 10 AGE 0 local",
+        "host2 READY fe80::200:0:0:201 12 0 2048 10 AGE 1 peer, SA",
+        "192.0.2.1 READY fe80::200:0:0:101 11 0 2048 10 AGE 0 local",
+        "2001:db8::1 READY fe80::200:0:0:101 11 0 2048 10 AGE 0 local",
+        "12(qos_class=5) READY fe80::200:0:0:201 12 0 2048 10 AGE 0 SA",
+        "99 FAILED - - - - - - 0 (No data available)",
+    ]
+
+
+async def test_list_takes_a_pattern_a_node_set_or_a_name_with_an_ip(desk, name_service):
+    await desk.open(hosts=preloaded(13))
+    name_service["login"] = "192.0.2.1"
+    for glob, expected in {
+        "NODE1*": ["node1", "node10", "node11", "node12"],
+        "node[23]": ["node2", "node3"],
+        "node[9-11]": ["node9", "node10", "node11"],
+        "host?,*db8*": ["host1", "2001:db8::1"],
+        "login": ["192.0.2.1"],
+        "node[": [],
+        "x" * 100: [],
+    }.items():
+        listed = (await desk.acme("cache", "list", glob, "--json")).json
+        assert [entry["destination"] for entry in listed] == expected
+
+
+async def test_a_peers_text_stays_text(desk):
+    host = await desk.open()
+    evil = 'a\x1b[2m\n"b'
+    peer = await desk.cluster.add().start(addresses=named(evil))
+    await peer.path("host1")
+    host.daemon.context.report(evil)
+    for argv in ["cache", "list"], ["status"]:
+        text = (await desk.acme(*argv)).out
+        assert r'a\x1b[2m\n"b' in text
+        assert "\x1b" not in text
+
+
+async def test_two_partitions_stay_apart(desk):
+    node = desk.cluster.add(pkeys=(0xFFFF, 0x8002))
+    await desk.open(node, addresses=named("main") + named("other", pkey=0x8002))
+    rows = [line.split() for line in (await desk.acme("cache", "list", "[mo]*")).out.splitlines()]
+    assert [(row[0], row[-1]) for row in rows[1:]] == [
+        ("other", "ibsim0/1/0x8002"),
+        ("main", "ibsim0/1/0xffff"),
+    ]
+    assert (await desk.acme("cache", "warm", "other", "-s", "other")).status == 0
+    found = samples((await desk.acme("metrics")).out)
+    counts = [found["ibacm_resolve_total", pkey, "1", "ibsim0"] for pkey in ("0x8002", "0xffff")]
+    assert counts == [1, 0]
+
+
+async def test_flush_takes_node_sets_ips_and_gids(desk, name_service):
+    host = await desk.open(hosts=preloaded(1000))
+    peers = await desk.cluster.start_hosts(2)
+    name_service["host2"] = "192.0.2.2"
+    for destination in "host2", "192.0.2.2", "host3":
+        await host.path(destination)
+    ran = await desk.acme("cache", "flush", "node[1-999]", "host2", peers[1].gid)
+    assert (
+        ran.out == "flushed 1,002 entries\n`acme reload` brings back the 999 that came from files\n"
+    )
+    assert set(await desk.rows()) == {"node0"}
+    for mistake in "", "node[", "70000", "x" * 65:
+        assert (await desk.acme("cache", "flush", mistake)).status == 2
+    assert set(await desk.rows()) == {"node0"}
+
+
+async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk):
+    host = await desk.open()
+    await desk.cluster.add().start()
+    for queries in 1, 2:
+        assert (await desk.acme("-f", "n", "-d", "host2", "-C", "3")).status == 0
+        assert len(host.path_queries()) == queries
+        await desk.acme("cache", "flush")
+
+
+async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, name_service):
+    gone = [desk.cluster.add() for _ in range(7)][-3:]
+    hosts = [HostLine(Address.name(node.name), node.gid) for node in gone]
+    await desk.open(desk.cluster.nodes[0], hosts=hosts)
+    for node in desk.cluster.nodes[1:3]:
+        await node.start()
+    for node in gone:
+        node.change(active=False)
+    name_service.update(host1="127.0.1.1", host2="192.0.2.2", host4="198.51.100.4")
+    ran = await desk.acme("cache", "warm", "host[1-7]", "host2")
+    assert ran.status == 1
+    assert re.match(r"warmed 3 of 7 hosts in [\d.]+ s\nfailed: host\[4-7\]\n", ran.out)
+    assert "  host4: no address here to reach it from\n  host[5-7]: no path\n" in ran.out
+    ready = {name for name, state in (await desk.states()).items() if state == "READY"}
+    assert ready == {"192.0.2.2", "host3"}
+    assert (await desk.acme("cache", "warm", "host[2-5]", "-j")).json["failed"] == "host[4-5]"
+
+
+async def test_warm_is_paced_and_shows_progress(desk, monkeypatch):
+    first, *others = (desk.cluster.add() for _ in range(400))
+    host = await desk.open(first, hosts=[HostLine(Address.name(n.name), n.gid) for n in others])
+    desk.cluster.subnet.delay = lambda: 0.001
+    under_way = []
+    desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    ran = await desk.acme("cache", "warm", "host[2-400]")
+    assert (ran.status, "warming" in ran.err, "/399" in ran.err) == (0, True, True)
+    assert 1 < max(under_way) <= 256
+
+
+async def test_warm_comes_back_for_what_a_busy_daemon_refused(desk, monkeypatch):
+    await desk.open(limits=Limits(lookups=1))
+    await desk.cluster.start_hosts(3)
+    monkeypatch.setattr(warm, "_PAUSES", (0, 0, 0))
+    desk.cluster.subnet.delay = lambda: 0.02
+    assert (await desk.acme("cache", "warm", "12,13,14")).status == 0
+
+
+async def test_metrics_are_those_of_the_listener_and_count_right(desk):
+    host = await desk.open(timeout=1, retries=1, negative_timeout=600)
+    for destination in "host1", "host1", "nobody", "198.51.100.1":
+        await host.ask(destination)
+    host.daemon.context.drop("malformed", 5)
+    host.statistics.stale_answers = 6
+    text = (await desk.acme("metrics")).out
+    assert text == (await desk.scrape())[1]
+    found, here = samples(text), ("0xffff", "1", "ibsim0")
+    expected = {
+        ("ibacm_up",): 1,
+        ("ibacm_clients",): 0,
+        ("ibacm_resolve_total", *here): 3,
+        ("ibacm_daemon_resolve_total",): 4,
+        ("ibacm_error_total", *here): 1,
+        ("ibacm_daemon_error_total",): 2,
+        ("ibacm_route_cache_total", *here): 2,
+        ("ibacm_addr_query_total", *here): 1,
+        ("ibacm_cache_entries", "0xffff", "1", "ibsim0", "ready"): 3,
+        ("ibacm_cache_entries", "0xffff", "1", "failed", "ibsim0"): 1,
+        ("ibacm_group_joined", *here): 1,
+        ("ibacm_retries_total", "address"): 1,
+        ("ibacm_timeouts_total", "address"): 1,
+        ("ibacm_drops_total", "malformed"): 1,
+        ("ibacm_stale_answers_total",): 6,
+        ("ibacm_lookup_duration_seconds_count", "failed"): 1,
+        ("ibacm_lookup_duration_seconds_bucket", "0.001", "failed"): 0,
+        ("ibacm_lookup_duration_seconds_bucket", "+Inf", "failed"): 1,
+    }
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "lmc", "from_group", "expected"),
+    [
+        ({"mtu": 3, "rate": 5}, 0, False, []),
+        ({"dlid": 13}, 0, False, ["LID 13 where the SA says 12"]),
+        ({"dlid": 13, "sl": 1}, 2, False, []),
+        ({"sl": 1}, 0, False, ["SL 1 where the SA says 0"]),
+        ({"sl": 1}, 0, True, []),
+        ({"mtu": 5}, 0, True, ["MTU 4096 where the SA says 2048"]),
+        ({"rate": 7}, 0, False, ["40 Gb/s where the SA says 10"]),
+    ],
+)
+def test_doctor_minds_only_differences_that_hurt(change, lmc, from_group, expected):
+    current = PathRecord(dlid=12, mtu=4, rate=3)
+    assert differences(attrs.evolve(current, **change), current, lmc, from_group) == expected
