@@ -9,7 +9,8 @@ import attrs
 class Limits:
     clients: int = 65_536
     requests_per_client: int = 50_000
-    requests: int = 131_072
+    requests: int = 131_072  # pipelined ones may take half
+    short_pipeline: int = 256  # for each client, while too many answers lie unread
     unsent_bytes: int = 65_536  # for each client, before we stop reading from it
     lookups: int = 50_000
     peer_lookups: int = 50_000  # routes that we need in order to answer peers

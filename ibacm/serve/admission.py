@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import errno
 import math
 import os
 import resource
@@ -18,7 +17,6 @@ from ..resolve.context import Context
 from .client import Client
 
 _BATCH = 128
-_OUT_OF_ROOM = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 _RETRY = 0.25
 
 
@@ -49,20 +47,18 @@ class Admission:
     def listen(self, listener: socket.socket) -> Callable[[int], None]:
         """Returns what to call when the listener is ready."""
         listener.setblocking(False)
-        if listener.family != socket.AF_UNIX:
+        is_tcp = listener.family != socket.AF_UNIX
+        if is_tcp:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited
         self._listeners.append(listener)
         self._epoll.register(listener, select.EPOLLIN)
-        is_tcp = listener.family != socket.AF_UNIX
         return lambda event: self._accept(listener, is_tcp)
 
-    def promote(self, client: Client) -> bool:
+    def promote(self, client: Client) -> None:
         """Serve a surplus client if there is room by now."""
-        if self._local_count() >= self._context.limits.clients:
-            return False
-        client.is_surplus = False
-        self._surplus -= 1
-        return True
+        if self._local_count() < self._context.limits.clients:
+            client.is_surplus = False
+            self._surplus -= 1
 
     def note_activity(self, client: Client) -> None:
         if client in self._remote:
@@ -129,11 +125,11 @@ class Admission:
                 fd, peer = accept()
             except BlockingIOError:
                 return
+            except ConnectionError:
+                continue  # the fault of one connection, which is gone
             except OSError as error:
-                if error.errno not in _OUT_OF_ROOM:
-                    continue  # the fault of one connection, which is gone
                 if not accepted:
-                    self._pause(os.strerror(error.errno))
+                    self._pause(str(error))
                 return
             try:
                 os.set_blocking(fd, False)

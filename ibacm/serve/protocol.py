@@ -15,6 +15,7 @@ from ..resolve.requests import AddressRequest, Answer, PathRequest, Request
 from ..resolve.resolver import Resolver
 
 PROVIDER = b"ibacmp"
+FRAMING_SIZE = 8  # the header up to the end of its length
 PATH_ENTRY_START = ENTRY.encode(Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, b""))[:-ADDRESS_SIZE]
 _ENTRY_END = HEADER.size + ENTRY.size
 _MOST_ADDRESSES = (wire.MAX_REPLY - HEADER.size - wire.ENDPOINT_HEADER.size) // ADDRESS_SIZE
@@ -31,7 +32,7 @@ class Refused(Exception):
 
 
 def framing(data: bytes, start: int = 0) -> tuple[int, ByteOrder]:
-    """The length of the request at `start`, and the order that it was in. Needs 8 bytes."""
+    """The length of the request at `start`, and the order that it was in."""
     opcode, field = data[start + 1], data[start + 6 : start + 8]
     # The 2011 protocol has host order throughout, and nothing is known of other opcodes.
     for order in wire.usual_order(opcode), sys.byteorder:
@@ -99,22 +100,28 @@ def resolve_reply(request: bytes, answer: Answer) -> bytes:
     return wire.message(request[1] | wire.REPLY, body, tid=request[8:16], status=answer.status)
 
 
+def reply_to(request: bytes, status: Status, data: bytes = b"", body: bytes = b"") -> bytes:
+    """A reply with its length in the order of the request's."""
+    header, (_, order) = HEADER.decode(request), framing(request)
+    opcode = header.opcode | wire.REPLY
+    return wire.message(opcode, body, tid=header.tid, status=status, data=data, order=order)
+
+
 def query_reply(request: bytes, resolver: Resolver) -> bytes:
     """The reply to anything but a resolve."""
     header = HEADER.decode(request)
-    _, order = framing(request)
     opcode = header.opcode & wire.OPCODE_MASK
-    status, data, body = Status.EINVAL, b"", b""
     if header.version == wire.VERSION and opcode == Opcode.PERF_QUERY:
-        status, data, body = _counters(header, wire.entries(request), order, resolver)
-    elif header.version == wire.VERSION and opcode == Opcode.EP_QUERY:
+        _, order = framing(request)
+        return reply_to(request, *_counters(header, wire.entries(request), order, resolver))
+    if header.version == wire.VERSION and opcode == Opcode.EP_QUERY:
         number, port = header.data[:2]
         endpoints = [each for each in resolver.endpoints if port in (0, each.place.port)]
-        data = bytes([number])
-        if 1 <= number <= len(endpoints):
-            status, body = Status.SUCCESS, _describe(endpoints[number - 1])
-    opcode = header.opcode | wire.REPLY
-    return wire.message(opcode, body, tid=header.tid, status=status, data=data, order=order)
+        if not 1 <= number <= len(endpoints):
+            return reply_to(request, Status.EINVAL, bytes([number]))
+        body = _describe(endpoints[number - 1])
+        return reply_to(request, Status.SUCCESS, bytes([number]), body)
+    return reply_to(request, Status.EINVAL)
 
 
 def _counters(
