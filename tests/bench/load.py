@@ -1,0 +1,27 @@
+"""Build and run `acmload.c`, the closed-loop load generator."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().with_name("acmload.c")
+PROGRAM = SOURCE.parents[2] / "build/acmload"
+
+
+def build():
+    """The program's path."""
+    if not PROGRAM.exists() or PROGRAM.stat().st_mtime < SOURCE.stat().st_mtime:
+        PROGRAM.parent.mkdir(exist_ok=True)
+        fresh = PROGRAM.with_suffix(f".{os.getpid()}")  # several tests may build at once
+        subprocess.run(["cc", "-O2", "-o", fresh, SOURCE], check=True)
+        fresh.replace(PROGRAM)
+    return str(PROGRAM)
+
+
+def run_load(service, clients, seconds, *destinations, source=None, reconnect=False):
+    """`clients`, `per_second`, `p50_us`, `p99_us`, `answered`, `failed` and `dropped_clients`."""
+    options = ["-s", source] * bool(source) + ["-r"] * reconnect
+    command = [build(), *options, *map(str, (service, clients, seconds, *destinations))]
+    result = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds + 60, check=False)
+    return json.loads(result.stdout)
