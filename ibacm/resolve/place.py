@@ -16,7 +16,7 @@ from .sa_client import SaClient
 
 @attrs.define(eq=False)
 class Place:
-    """The port keeps `device_name`, `state` and `event_at` current. A new LID or GID is a new place."""
+    """Its port keeps it current, but a new LID, GID or P_Key makes a new place."""
 
     context: Context
     device: Device

@@ -19,7 +19,7 @@ def write_routes(file, lids, sl=3):
     rows = "".join(f"{lid:#06x} : {sl} : 4 : 3\n" for lid in sorted(lids))
     file.write_text(
         "".join(
-            f'Channel Adapter {0x0200000000000001 + (number << 8):#018x}, base LID {lid}, "h", port 1\n'
+            f'Channel Adapter 0x020000000000{number:02x}01, base LID {lid}, "h", port 1\n'
             f"# LID  : SL : MTU : RATE\n{rows}"
             for number, lid in enumerate(lids, 1)
         )
