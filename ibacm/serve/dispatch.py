@@ -15,6 +15,10 @@ from . import protocol
 from .client import Client
 from .memo import Memo
 
+# With more requests waiting than this, their memory matters more than making their repeats cheap.
+_CROWD = 4096
+_NO_GENERATION = -1
+
 
 @attrs.define(eq=False)
 class _Share:
@@ -96,6 +100,8 @@ class Dispatcher:
         except Exception:
             self._log_fault()
             pending(Answer(Status.EINVAL))
+        if share.waiting > _CROWD:
+            pending.shrink()
 
     def _has_room(self, client: Client, share: _Share) -> bool:
         limits, half = self._limits, share.limit // 2
@@ -132,6 +138,11 @@ class _Pending:
         self._client = client
         self._request = request
         self._generation = generation
+
+    def shrink(self) -> None:
+        """Keep only what the reply needs, and so nothing for the memo."""
+        if not protocol.is_sa_query(self._request):
+            self._request, self._generation = self._request[: HEADER.size], _NO_GENERATION
 
     def __call__(self, answer: Answer) -> None:
         request, self._request = self._request, b""

@@ -22,6 +22,10 @@ def line(text, pkey=None):
     return AddressLine(Address.of(text), text, DEVICE, 1, pkey)
 
 
+def _family_of(ip):
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
 class Connection:
     def __init__(self, sock):
         self.socket = sock
@@ -88,9 +92,12 @@ class Site:
     def client_count(self):
         return self.host1.daemon.server.client_count
 
-    async def connect(self):
-        sock = self._cleanup.enter_context(trio.socket.socket(self.listener.family))
-        await sock.connect(self.listener.getsockname())
+    async def connect(self, ip=None):
+        family, address = self.listener.family, self.listener.getsockname()
+        if ip:
+            family, address = _family_of(ip), (ip, address[1])
+        sock = self._cleanup.enter_context(trio.socket.socket(family))
+        await sock.connect(address)
         return Connection(sock)
 
     async def check_bystander(self):
@@ -110,12 +117,13 @@ async def settle():
 async def open_site(*, tcp=None, lines=(), limits=None, **options):
     """host1 and host2 are also in partition BLUE. `limits` is a dict; `tcp`, an IP to listen on.
 
-    Use TCP on the real clock only: a virtual one may jump while the kernel delivers a segment.
+    With TCP, avoid `autojump_clock`: it may jump while the kernel delivers a segment.
     """
     with ExitStack() as cleanup:
         if tcp:
-            family = socket.AF_INET6 if ":" in tcp else socket.AF_INET
-            listener = socket.create_server((tcp, 0), family=family, backlog=4096)
+            listener = socket.create_server(
+                (tcp, 0), family=_family_of(tcp), backlog=4096, dualstack_ipv6=tcp == "::"
+            )
         else:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory())
             listener = socket.create_server(f"{folder}/s", family=socket.AF_UNIX, backlog=4096)
