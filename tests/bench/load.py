@@ -19,9 +19,15 @@ def build():
     return str(PROGRAM)
 
 
-def run_load(service, clients, seconds, *destinations, source=None, reconnect=False):
-    """`clients`, `per_second`, `p50_us`, `p99_us`, `answered`, `failed` and `dropped_clients`."""
-    options = ["-s", source] * bool(source) + ["-r"] * reconnect
-    command = [build(), *options, *map(str, (service, clients, seconds, *destinations))]
+def load_command(
+    service, clients, seconds, *destinations, source=None, reconnect=False, once=False
+):
+    options = ["-s", source] * bool(source) + ["-r"] * reconnect + ["-1"] * once
+    return [build(), *options, *map(str, (service, clients, seconds, *destinations))]
+
+
+def run_load(service, clients, seconds, *destinations, **options):
+    """The generator's report: `per_second`, `answered`, `failed`, `dropped_clients` and more."""
+    command = load_command(service, clients, seconds, *destinations, **options)
     result = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds + 60, check=False)
     return json.loads(result.stdout)

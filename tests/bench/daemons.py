@@ -1,0 +1,142 @@
+"""A daemon under measurement, on its own host of the lab."""
+
+import json
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import libacm
+from tests.lab.driver import is_running
+
+from .load import load_command
+
+PORT = 6125
+# The lab turns logging up, which would cost the C daemon a line for many requests.
+_DEFAULTS = "log_level 0\n"
+_PATIENCE = 120
+# The empty line says that the lab's own start-up is over. SIGPIPE is ignored as under systemd,
+# or the C daemon would die of the first client that leaves before its answer.
+_LAUNCH = 'trap "" PIPE; echo; exec "$0" -P >/var/log/console.log 2>&1'
+
+
+class WrongAnswer(Exception):
+    """A figure counts only if the work was really done."""
+
+
+def require(condition, complaint):
+    if not condition:
+        raise WrongAnswer(complaint)
+
+
+class Daemon:
+    def __init__(self, lab, host, program):
+        self.lab = lab
+        self.host = host
+        self.socket = lab.socket(host)
+        self._program = program
+        self._process = None
+        self._settings = None
+
+    def __str__(self):
+        return f"{self._program} on {self.host}"
+
+    def start(self, options="", addresses="", until=None):
+        """Start afresh. Returns the seconds from exec until it resolves `until`, or itself."""
+        self.stop()
+        self.lab.configure(self.host, _DEFAULTS + options, addresses)
+        command = "sh", "-c", _LAUNCH, self._program
+        self._process = self.lab.popen(self.host, *command, stdout=subprocess.PIPE)
+        with self._process.stdout as output:
+            output.readline()
+        began = time.perf_counter()
+        self._settings = options, addresses
+        self.service = PORT if "server_mode loop" in options else self.socket
+        if self.service == PORT:
+            self._wait_until(self.lab.path(self.host, "run/ibacm-tcp.port").exists)
+        else:
+            self._wait_until(lambda: self._resolves(until or self.host))
+        return time.perf_counter() - began
+
+    def keep(self, options="", addresses="", until=None):
+        """Like `start`, unless it is running with these settings."""
+        if self._settings != (options, addresses):
+            self.start(options, addresses, until)
+
+    def stop(self):
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
+            self._process = self._settings = None
+            self.lab.path(self.host, "run/ibacm-tcp.port").unlink(missing_ok=True)
+
+    def _wait_until(self, condition):
+        deadline = time.monotonic() + _PATIENCE
+        while not condition():
+            if not is_running(self._process.pid) or time.monotonic() > deadline:
+                logs = self.lab.log(self.host)[-2000:] + self.lab.log(self.host, "console.log")
+                raise WrongAnswer(f"{self} did not come up\n{logs}")
+            time.sleep(0.004)
+
+    def _resolves(self, destination):
+        source = self.host if isinstance(destination, str) else None
+        try:
+            with libacm.connect(self.socket) as acm:
+                return acm.resolve(destination, source, nodelay=True)
+        except libacm.AcmError:
+            return None
+
+    # Load.
+
+    def begin_load(self, clients, seconds, destinations, **options):
+        """Start the generator on the daemon's host, without the lab's soft adapter."""
+        listed = self.lab.path(self.host, f"destinations-{clients}")
+        listed.write_text("\n".join(destinations))
+        command = load_command(self.service, clients, seconds, f"@{listed}", **options)
+        command = "env", "-u", "LD_PRELOAD", *command
+        return self.lab.popen(self.host, *command, stdout=subprocess.PIPE)
+
+    def end_load(self, generator):
+        report = json.loads(generator.communicate()[0])
+        is_sound = report["answered"] and not (report["failed"] or report["dropped_clients"])
+        require(is_sound, f"{self} failed requests or dropped clients: {report}")
+        return report
+
+    def ask_once(self, clients, destinations, **options):
+        """The generator's report on one request for each destination."""
+        generator = self.begin_load(clients, _PATIENCE, destinations, once=True, **options)
+        report = self.end_load(generator)
+        require(report["answered"] == len(destinations), f"{self} left some unanswered: {report}")
+        return report
+
+    def hammer(self, clients, seconds, destinations, **options):
+        """The generator's report. Every client must be served, and every answer be a hit."""
+        before = self._counters()
+        report = self.end_load(self.begin_load(clients, seconds, destinations, **options))
+        require(report["served_clients"] == clients, f"{self} starved clients: {report}")
+        if before:
+            hits = self._counters().route_cache - before.route_cache
+            # Each client's last request may or may not have been read.
+            is_exact = 0 <= hits - report["answered"] <= clients
+            require(is_exact, f"{self} counted {hits} hits: {report}")
+        return report
+
+    def _counters(self):
+        """None over TCP, which only the host itself can reach."""
+        if self.service == PORT:
+            return None
+        with libacm.connect(self.socket) as acm:
+            return acm.perf()
+
+    # The process.
+
+    def memory(self):
+        """The most that has been resident, in bytes."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    def context_switches(self):
+        """Of all its threads. One that sleeps on makes none."""
+        threads = Path(f"/proc/{self._process.pid}/task").glob("*/status")
+        counts = (re.findall(r"ctxt_switches:\s*(\d+)", each.read_text()) for each in threads)
+        return sum(int(count) for pair in counts for count in pair)

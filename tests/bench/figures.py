@@ -1,0 +1,136 @@
+"""Measurements, and the verdicts that follow from them."""
+
+import math
+import statistics
+from typing import NamedTuple, Optional
+
+import attrs
+
+# How far past the work's own growth a cost may grow, for noise and for tables that double.
+GROWTH_ALLOWANCE = 1.25
+
+
+class Unit(NamedTuple):
+    symbol: str
+    size: float
+
+
+RATE = Unit("k/s", 1e3)
+MICROSECONDS = Unit("µs", 1e-6)
+MILLISECONDS = Unit("ms", 1e-3)
+SECONDS = Unit("s", 1)
+MEGABYTES = Unit("MB", 1e6)
+COUNT = Unit("", 1)
+
+
+def rounded(value):
+    """Three significant digits, and never an exponent."""
+    if value == int(value) or abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.{2 - math.floor(math.log10(abs(value)))}f}"
+
+
+@attrs.frozen
+class Figure:
+    """One value from each round."""
+
+    values: tuple = attrs.field(converter=tuple)
+    unit: Unit
+
+    @property
+    def median(self):
+        return statistics.median(self.values)
+
+    def brief(self):
+        return f"{rounded(self.median / self.unit.size)} {self.unit.symbol}".strip()
+
+    def __str__(self):
+        low, high = (rounded(pick(self.values) / self.unit.size) for pick in (min, max))
+        return self.brief() if low == high else f"{self.brief()} ({low} to {high})"
+
+
+@attrs.frozen
+class Target:
+    """A bound on our median: in the figure's unit, or as a ratio to the figure beside it."""
+
+    at_least: Optional[float] = None
+    at_most: Optional[float] = None
+    is_ratio: bool = True
+
+    def holds(self, value):
+        return value >= self.at_least if self.at_most is None else value <= self.at_most
+
+
+def limit(at_most):
+    return Target(at_most=at_most, is_ratio=False)
+
+
+@attrs.frozen
+class Line:
+    """A line of the table. `beside` is C's figure, unless `beside_is` names another."""
+
+    work: str
+    ours: Figure
+    target: Target
+    beside: Optional[Figure] = None
+    beside_is: str = "C"
+
+    HEADER = "Work", "Ours", "Beside", "Ratio", "Target", "Result"
+
+    @property
+    def ratio(self):
+        return self.ours.median / self.beside.median
+
+    @property
+    def is_met(self):
+        own = self.ours.median / self.ours.unit.size
+        return self.target.holds(self.ratio if self.target.is_ratio else own)
+
+    def cells(self):
+        target = self.target
+        bound = f"≥ {target.at_least:g}" if target.at_most is None else f"≤ {target.at_most:g}"
+        return (
+            self.work,
+            str(self.ours),
+            f"{self.beside_is}: {self.beside}" if self.beside else "",
+            f"{self.ratio:.2f}" if target.is_ratio else "",
+            bound if target.is_ratio else f"{bound} {self.ours.unit.symbol}".strip(),
+        )
+
+
+@attrs.frozen
+class Growth:
+    """A cost of ours at a tenth of some work, and at the whole."""
+
+    work: str
+    cost: str
+    tenth: Figure
+    whole: Figure
+
+    HEADER = "Work", "Cost", "At a tenth", "At full size", "Growth", "Result"
+
+    @property
+    def is_met(self):
+        return self.whole.median <= 10 * GROWTH_ALLOWANCE * self.tenth.median
+
+    def cells(self):
+        factor = f"{self.whole.median / self.tenth.median:.1f}" if self.tenth.median else ""
+        return self.work, self.cost, self.tenth.brief(), self.whole.brief(), factor
+
+
+@attrs.frozen
+class Curve:
+    """Hits a second by the number of clients, for the plot."""
+
+    name: str
+    rates: dict
+
+
+def table(results, judged):
+    """Markdown, padded so that it reads in a terminal too."""
+    verdicts = {True: "met", False: "**missed**"} if judged else {}
+    rows = [results[0].HEADER]
+    rows += [(*each.cells(), verdicts.get(each.is_met, "not judged")) for each in results]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -1,0 +1,82 @@
+"""What every row is given: a lab with both daemons, and how long and how large to run."""
+
+import contextlib
+import functools
+
+import attrs
+
+from tests.lab.driver import C_IBACM, OUR_IBACM, Lab
+
+from . import subnet
+from .daemons import Daemon
+from .figures import Figure
+
+
+@attrs.frozen
+class Effort:
+    rounds: int
+    seconds: float  # of load in each round
+    shrink: int  # divides every size
+
+    def size(self, full):
+        return max(1, full // self.shrink)
+
+
+FULL = Effort(rounds=7, seconds=1.0, shrink=1)
+QUICK = Effort(rounds=1, seconds=0.1, shrink=20)
+
+
+@attrs.frozen
+class Stage:
+    lab: Lab
+    effort: Effort
+    ours: Daemon
+    c: Daemon
+    peer: Daemon  # answers the address requests of both
+
+    @property
+    def both(self):
+        return self.ours, self.c
+
+    def alternate(self, measure, *cases):
+        """Each case's results, taken in turns so that a noisy moment falls on all alike."""
+        results = {index: [] for index in range(len(cases))}
+        for _ in range(self.effort.rounds):
+            for index, values in results.items():
+                values.append(measure(cases[index]))
+            results = dict(reversed(results.items()))
+        return [results[index] for index in range(len(cases))]
+
+    def figures(self, unit, measure, *cases):
+        return [Figure(values, unit) for values in self.alternate(measure, *cases)]
+
+    def preload(self, daemon, options=""):
+        """Have it serve 1,000 destinations, in every form, from its cache."""
+        count = self.effort.size(1000)
+        options += subnet.preload_options(self.lab, daemon.host, count, (subnet.name, subnet.ip))
+        daemon.keep(options, until=subnet.name(count - 1))
+
+    def destinations(self, form=subnet.name):
+        """The preloaded ones."""
+        return [form(number) for number in range(self.effort.size(1000))]
+
+    def hit_rate(self, daemon, clients=64):
+        names = self.destinations()
+        return daemon.hammer(clients, self.effort.seconds, names, source=daemon.host)["per_second"]
+
+
+@contextlib.contextmanager
+def open_stage(effort, hosts=3, trace=False):
+    with Lab("--hosts", str(hosts), trace=trace) as lab, contextlib.ExitStack() as cleanup:
+        make = functools.partial(Daemon, lab)
+        daemons = make("host1", OUR_IBACM), make("host2", C_IBACM), make("host3", C_IBACM)
+        for daemon in daemons:
+            cleanup.callback(daemon.stop)
+        for daemon in daemons[:2]:
+            lab.run(daemon.host, "ip", "route", "add", subnet.NETWORK, "dev", "ib0")
+        yield Stage(lab, effort, *daemons)
+
+
+def columns(rounds, *units):
+    """A figure for each of the values that every round gave."""
+    return [Figure(values, unit) for values, unit in zip(zip(*rounds), units)]
