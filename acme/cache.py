@@ -13,40 +13,41 @@ from .destinations import addresses_for, read_node_sets
 from .listing import list_entries
 from .terminal import print_json
 from .warm import warm
-from .words import NO_DAEMON, counted, described
+from .words import NO_DAEMON, NOT_PERMITTED, counted, described
 
 _CACHE = described(
     "Show, empty or fill the daemon's cache.",
-    f"0 for success, 1 for failure, {NO_DAEMON}, 4 if not permitted.",
-    "  acme cache list 'gpu*'\n  acme cache flush node7\n  acme cache warm 'node[001-128]'",
+    ["0  success", "1  failure", NO_DAEMON, NOT_PERMITTED],
+    ["acme cache list 'gpu*'", "acme cache flush node7", "acme cache warm 'node[001-128]'"],
 )
 _LIST = described(
+    "Show each destination's state, path, age, hits and origin.",
+    ["0  the daemon answers, even if nothing matches", NO_DAEMON],
+    ["acme cache list", "acme cache list '192.0.2.*'", "acme cache list 'node[01-16]' --json"],
     """\
-Show each destination's state, path, age, hits and origin.
-
-  READY           answered from the cache
-  SUSPECT         the port has had an event, so the path is checked on its next use
-  EXPIRED         too old, so it is looked up again on its next use
-  FAILED          the lookup failed a moment ago, and requests get the same error
-  QUERY_ADDR      peers are being asked who has the address
-  ADDR_RESOLVED   the GID is known, but no path has been needed yet
-  QUERY_ROUTE     the SA is being asked for the path""",
-    f"0 if the daemon answers, even if nothing matches; {NO_DAEMON}.",
-    "  acme cache list\n  acme cache list '192.0.2.*'\n  acme cache list 'node[01-16]' --json",
+READY           answered from the cache
+SUSPECT         the port has had an event; checked on its next use
+EXPIRED         too old; looked up again on its next use
+FAILED          the lookup has just failed; requests get the same error
+QUERY_ADDR      peers are being asked who has the address
+ADDR_RESOLVED   the GID is known, but no path has been needed yet
+QUERY_ROUTE     the SA is being asked for the path""",
 )
 _FLUSH = described(
-    "Forget these destinations, or all but the node's own addresses. A name also stands for its\n"
-    "IP address, and a LID or a GID for every entry that leads there.",
-    f"0 even if nothing was cached; {NO_DAEMON}; 4 unless you are root or the\n  daemon's user.",
-    "  acme cache flush\n  acme cache flush 'node[7-9]' 192.0.2.4 0x1c",
+    "Forget these destinations, or all but the node's own addresses. A name also stands for its"
+    " IP address, and a LID or a GID for every entry that leads there.",
+    ["0  done, even if nothing was cached", NO_DAEMON, NOT_PERMITTED],
+    ["acme cache flush", "acme cache flush 'node[7-9]' 192.0.2.4 0x1c"],
 )
 _WARM = described(
-    "Resolve these hosts ahead of a job, as the job will: by IP address where a name has one,\n"
-    "else by name. At most 256 are under way at once, and the daemon paces those on the fabric.",
-    f"0 if all were resolved, 1 if any was not, {NO_DAEMON}.",
-    "  acme cache warm 'node[001-128]'\n"
-    '  acme cache warm "$SLURM_JOB_NODELIST"\n'
-    '  acme cache warm "@$PBS_NODEFILE"',
+    "Resolve these hosts ahead of a job, as the job will: by IP address where a name has one,"
+    " else by name. At most 256 are under way at once, and the daemon paces those on the fabric.",
+    ["0  all were resolved", "1  some were not", NO_DAEMON],
+    [
+        "acme cache warm 'node[001-128]'",
+        'acme cache warm "$SLURM_JOB_NODELIST"',
+        'acme cache warm "@$PBS_NODEFILE"',
+    ],
 )
 
 

@@ -106,7 +106,7 @@ class Control:
 
     def _reached_as(self, named: Service) -> Control:
         if named.name in _LOCAL_HOSTS:
-            return attrs.evolve(self, service=None)
+            return attrs.evolve(self, service=LOCAL_SOCKETS[0])
         # The port may be a tunnel to another node, which must not get this one's cache flushed.
         listeners = self.ask(Command.HELLO)["listeners"]
         if any(listener.endswith(f":{named.port}") for listener in listeners):

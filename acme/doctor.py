@@ -41,11 +41,11 @@ _STYLES: dict[str, Style] = {"ok": "green", "note": "yellow", "skipped": "dim", 
 _MARGIN = 24
 
 _HELP = words.described(
-    "Test each link that resolving depends on, stop at the first that is broken, and say how to\n"
-    "mend it. Any user may run it.\n\n"
-    f"  {', '.join(_NODE)}\n  and for DEST: {', '.join(_DESTINATION)}",
-    "0 if all is well, 1 if a link is broken.",
-    "  acme doctor\n  acme doctor node7\n  acme doctor -f n node7    # by name, not by its IP",
+    "Test each link that resolving depends on, stop at the first that is broken, and say how to"
+    f" mend it. Any user may run it. The links are {', '.join(_NODE)}; and for DEST,"
+    f" {', '.join(_DESTINATION)}.",
+    ["0  all is well", "1  a link is broken"],
+    ["acme doctor", "acme doctor node7", "acme doctor -f n node7    # by name, not by its IP"],
 )
 
 

@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from ibacm.serve import control_protocol
 from ibacm.serve.control_protocol import Command, Document, Row
 from libacm.addresses import Address, AddressType, printable
-from libacm.errors import refusal
 from libacm.path import PathRecord
+from libacm.wire import Status
 
-from .control import Control, Failure
+from .control import Control, Exit, Failure
 from .destinations import addresses_for
 from .nodeset import expand
-from .report import reason
 from .resolve import _path_record as path_record
 from .terminal import Style, paint, print_json, table
 from .words import duration
@@ -29,6 +28,7 @@ _STYLES: dict[str, Style] = {
     "EXPIRED": "dim",
     "FAILED": "red",
 }
+_ERRORS: dict[int, str] = {Status.ENODATA: "no path", Status.ETIMEDOUT: "timed out"}
 # To a shell `[10-12]` is one digit from 0 to 2, which nobody means.
 _NODE_SET = re.compile(r",|\[[0-9]{2,}-|-[0-9]{2,}\]")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -61,7 +61,10 @@ def _matcher(glob: str, control: Control) -> Callable[[Address], bool]:
             patterns = expand(glob)
     plain = [pattern for pattern in patterns if not _WILDCARD.search(pattern)]
     wild = [fnmatch.translate(pattern) for pattern in patterns if _WILDCARD.search(pattern)]
-    expression = re.compile("|".join(wild) or "(?!)", re.IGNORECASE)
+    try:
+        expression = re.compile("|".join(wild) or "(?!)", re.IGNORECASE)
+    except re.error as error:  # a range such as [z-a], before Python 3.10
+        raise Failure(f"{glob!r} is not a pattern: {error.msg}", Exit.USAGE) from None
     exact = set()
     with contextlib.suppress(Failure):  # what is no address is in no cache
         exact = set(addresses_for(plain, control))
@@ -101,7 +104,7 @@ def _entry(address: Address, row: Row, endpoint: Document) -> Document:
         "hits": row.hits,
         "address_origin": row.address_origin,
         "route_origin": row.route_origin,
-        "error": reason(refusal(row.failure, "")) if row.failure else None,
+        "error": _ERRORS.get(row.failure, f"status {row.failure}") if row.failure else None,
     }
 
 
@@ -123,5 +126,5 @@ def _cells(entry: Document) -> list[object]:
         path.get("rate_gbps") or "-",
         "-" if age is None else duration(age),
         entry["hits"],
-        f"({entry['error']})" if entry["error"] else ", ".join(origins) or "-",
+        entry["error"] or ", ".join(origins) or "-",
     ]

@@ -14,9 +14,11 @@ from .terminal import print_json
 
 _HELP = words.described(
     "Print the daemon's metrics in Prometheus's text format, or only `ibacm_up 0` if it is down.",
-    f"0 if the daemon answers, and {words.NO_DAEMON}.",
-    "  acme metrics | grep ibacm_cache_entries\n"
-    "  cd /var/lib/prometheus/node-exporter && { acme metrics > ibacm.new; mv ibacm.{new,prom}; }",
+    ["0  the daemon answers", words.NO_DAEMON],
+    [
+        "acme metrics | grep ibacm_cache_entries",
+        "acme metrics > ibacm.new; mv ibacm.new ibacm.prom    # for node_exporter",
+    ],
 )
 
 

@@ -151,7 +151,7 @@ def _ask_sa(patient: Patient, endpoint: Document) -> str:
     gid = endpoint["gid"]
     try:
         patient.client.query_sa(libacm.PathRecord(dgid=gid, sgid=gid, pkey=endpoint["pkey"]))
-    except libacm.ResolveTimeout:
+    except (libacm.ResolveTimeout, libacm.ServiceTimeout):
         raise Broken(
             f"the SA at LID {endpoint['sm_lid']} does not answer {port_name(endpoint)}", _START_SM
         ) from None
@@ -170,9 +170,9 @@ def check_privileges(patient: Patient) -> Finding:
     # Older kernels do not ask for the capability, so a refusal is the better evidence.
     if any(each["qkey_refused"] for each in endpoints) if endpoints else "CAP_NET_RAW" not in held:
         raise Broken(
-            f"{who} lacks CAP_NET_RAW, without which it can neither ask peers nor answer them",
-            "start it as root with that capability, as `systemctl restart ibacm` does; in a"
-            " container, add --cap-add NET_RAW",
+            f"{who} lacks CAP_NET_RAW, which ibacm needs to ask peers and to answer them",
+            "start the daemon as root with that capability, as `systemctl restart ibacm` does;"
+            " in a container, add --cap-add NET_RAW",
         )
     for port in patient.status.get("ports", ()):
         if port["active"] and port["sa_problem"] and "locked memory" not in port["sa_problem"]:
@@ -202,10 +202,10 @@ def check_locked_memory(patient: Patient) -> Finding:
     problems += [each["sa_problem"] for each in status.get("ports", ())]
     if limit < needed or any("locked memory" in problem for problem in problems if problem):
         raise Broken(
-            f"{who} may lock only {limit >> 10} KiB, and its queues need over"
+            f"{who} may lock only {limit >> 10} KiB, and ibacm's queues need over"
             f" {max(needed, limit) >> 10} KiB",
-            "start it after `ulimit -l unlimited` (LimitMEMLOCK=infinity under systemd) or with"
-            " CAP_IPC_LOCK; or lower recv_depth",
+            "start the daemon after `ulimit -l unlimited` (LimitMEMLOCK=infinity under systemd)"
+            " or with CAP_IPC_LOCK; or lower recv_depth",
         )
     return Finding(f"{limit >> 10} KiB is enough")
 
@@ -223,4 +223,4 @@ def _why_not_judged(patient: Patient) -> Finding | None:
 def _holder(patient: Patient) -> tuple[str, list[str]]:
     if patient.status:
         return "the daemon", patient.status["capabilities"]
-    return "a daemon started from this shell", privileges.capabilities()
+    return "this shell", privileges.capabilities()

@@ -14,11 +14,15 @@ from .terminal import paint, print_json
 _TIMEOUT = 80.0  # a route file may be huge, and systemd allows 90 s
 
 _HELP = words.described(
-    "Have the daemon read its options, address and preload files again. It keeps its clients and\n"
-    "every entry that is still valid, and names the options that need a restart.",
-    "0 if it has reloaded, even with warnings; 1 if a file cannot be read, and then nothing has\n"
-    f"  changed; {words.NO_DAEMON}; 4 unless you are root or the daemon's user.",
-    "  acme check && acme reload",
+    "Have the daemon read its options, address and preload files again. It keeps its clients and"
+    " every entry that is still valid, and names the options that need a restart.",
+    [
+        "0  reloaded, perhaps with warnings",
+        "1  a file cannot be read, so nothing has changed",
+        words.NO_DAEMON,
+        words.NOT_PERMITTED,
+    ],
+    ["acme check && acme reload"],
 )
 
 

@@ -17,10 +17,12 @@ from .words import counted, duration, endpoint_name, port_name
 
 _HELP = words.described(
     "Show the daemon's listeners, clients, endpoints, hit rate, lookup times and last errors.",
-    f"0 if the daemon answers, and {words.NO_DAEMON}. To judge its health, use `acme doctor`.",
-    "  acme status\n"
-    "  acme status --json | jq .hit_rate\n"
-    "  acme status -S 127.61.25.1      # host1 of `ibacm --simulate 4`",
+    ["0  the daemon answers; `acme doctor` judges its health", words.NO_DAEMON],
+    [
+        "acme status",
+        "acme status --json | jq .hit_rate",
+        "acme status -S 127.61.25.1    # host1 of `ibacm --simulate 4`",
+    ],
 )
 
 

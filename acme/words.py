@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,18 @@ from .flags import _seconds as positive_seconds
 from .terminal import complain, print_json
 
 DEFAULT_TIMEOUT = 30.0
-NO_DAEMON = "3 if no Python ibacm answers"
+NO_DAEMON = "3  no Python ibacm answers"
+NOT_PERMITTED = "4  you are neither root nor the daemon's user"
 
 
-def described(description: str, statuses: str, examples: str) -> dict[str, Any]:
+def described(
+    description: str, statuses: list[str], examples: list[str], table: str = ""
+) -> dict[str, Any]:
     """The arguments for a parser."""
     return {
-        "description": description,
-        "epilog": f"exit status:\n  {statuses}\n\nexamples:\n{examples}",
+        "description": f"{textwrap.fill(description, 78)}\n\n{textwrap.indent(table, '  ')}",
+        "epilog": "\n  ".join(["exit status:", *statuses])
+        + "\n  ".join(["\n\nexamples:", *examples]),
         "formatter_class": argparse.RawDescriptionHelpFormatter,
     }
 

@@ -8,7 +8,6 @@ from tests.lab.driver import OUR_ACME
 # The soft adapter lies in a folder that only root may enter, and no user needs it.
 NO_ADAPTER = "env", "-u", "LD_PRELOAD"
 NOBODY = *NO_ADAPTER, "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
-FAST = "timeout 300\nretries 0\n"
 
 
 def without(*capabilities):

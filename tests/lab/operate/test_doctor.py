@@ -7,7 +7,7 @@ import signal
 from contextlib import contextmanager
 
 from tests.lab.driver import gid_of
-from tests.lab.operate.node import FAST, NOBODY, acme, locking_only, route_file, without
+from tests.lab.operate.node import NOBODY, acme, locking_only, route_file, without
 from tests.waiting import wait_for
 
 CHAIN = [
@@ -94,8 +94,11 @@ def test_device(lab):
 
 def test_port_and_sm(make_lab):
     lab = make_lab("--hosts", "1", trace=False)
-    lab.start_ours("host1", FAST)
+    lab.start_ours("host1", "timeout 60000\n")
     lab("sm", "stop")
+    expect(lab, "SM", "the SA at LID 1 does not answer.*opensm", "--timeout", "2")
+    lab.configure("host1", "timeout 100\n")
+    assert acme(lab, "reload").returncode == 0
     expect(lab, "SM", "the SA at LID 1 does not answer.*opensm")
     lab("link", "host1", "down")
     wait_for(lambda: "not active" in lab.log("host1"))
@@ -106,7 +109,7 @@ def test_port_and_sm(make_lab):
 
 
 def test_privileges(lab):
-    expect(lab, "privileges", "from this shell lacks CAP_NET_RAW", wrapper=without("net_raw"))
+    expect(lab, "privileges", "this shell lacks CAP_NET_RAW", wrapper=without("net_raw"))
     lab.start_ours("host1", groups=0, wrapper=without("net_raw"))
     expect(lab, "privileges", "the daemon lacks CAP_NET_RAW")
 

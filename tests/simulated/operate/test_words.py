@@ -30,11 +30,13 @@ def samples(text):
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "cache", "doctor"])
-def test_help_has_an_example_and_the_exit_statuses(command, capsys):
+def test_help_has_an_example_and_the_exit_statuses(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     with pytest.raises(SystemExit, match="0"):
         cli.main([*command.split(), "--help"])
     statuses, examples = capsys.readouterr().out.split("examples:")
     assert "exit status:" in statuses
+    assert max(map(len, (statuses + examples).splitlines())) <= 80
     assert f"acme {' '.join(command.split()[:2])}" in examples
 
 
@@ -129,7 +131,7 @@ async def test_list_shows_state_path_age_hits_and_origin(desk):
         "192.0.2.1 READY fe80::200:0:0:101 11 0 2048 10 AGE 0 local",
         "2001:db8::1 READY fe80::200:0:0:101 11 0 2048 10 AGE 0 local",
         "12(qos_class=5) READY fe80::200:0:0:201 12 0 2048 10 AGE 0 SA",
-        "99 FAILED - - - - - - 0 (No data available)",
+        "99 FAILED - - - - - - 0 no path",
     ]
 
 
@@ -229,6 +231,14 @@ async def test_warm_is_paced_and_shows_progress(desk, monkeypatch):
     ran = await desk.acme("cache", "warm", "host[2-400]")
     assert (ran.status, "warming" in ran.err, "/399" in ran.err) == (0, True, True)
     assert 1 < max(under_way) <= 256
+
+
+async def test_warm_does_not_wait_for_one_silent_host_before_asking_for_the_rest(desk):
+    host = await desk.open(timeout=200, retries=0, resolve_depth=2)
+    under_way = []
+    desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))
+    assert (await desk.acme("cache", "warm", "silent[1-2]")).status == 1
+    assert max(under_way) == 2
 
 
 async def test_warm_comes_back_for_what_a_busy_daemon_refused(desk, monkeypatch):

@@ -2,21 +2,27 @@
 
 from http import HTTPStatus
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from ib_acme import listing
+from ib_acme.control import Control, Exit, Failure
+from ib_acme.destinations import addresses_for, read_node_sets
 from ibacm.serve.control_protocol import (
     MAX_ADDRESSES,
     MAX_REQUEST,
     Command,
     Refusal,
     Request,
+    Row,
     parse_request,
 )
 from ibacm.serve.entries import Selection
 from ibacm.serve.scrapes import judge
 from libacm.addresses import Address, AddressType
 
+SIMULATED = Control(None, "", 1, "127.61.25.1")  # for which no name is looked up
+TYPED = st.text("az019[]-,*?!:. \\\x1b", max_size=9)
 ADDRESSES = st.builds(
     Address.from_wire, st.sampled_from(AddressType), st.binary(min_size=64, max_size=64)
 )
@@ -55,3 +61,24 @@ def test_only_a_request_for_the_metrics_gets_them(method, target, headers):
         assert b"/metrics" in head.partition(b"\r\n")[0]
     else:
         assert (method, target) != (b"GET ", b"/metrics")
+
+
+@given(st.lists(TYPED, min_size=1, max_size=2))
+def test_typed_destinations_never_come_to_none_which_would_flush_all(arguments):
+    try:
+        assert addresses_for(read_node_sets(arguments), SIMULATED)
+    except Failure as failure:
+        assert failure.status is Exit.USAGE
+
+
+@given(TYPED, ADDRESSES)
+@example("[z-a]", Address.name("z"))
+def test_any_pattern_picks_an_entry_or_not_or_is_refused(glob, address):
+    row = Row(address.key.hex(), {}, "QUERY_ADDR", "", None, None, 0, None, None, 0)
+    parts = [{"endpoint": {"device": "d", "port": 1, "pkey": 1}, "entries": [row]}]
+    (entry,) = listing._decode(parts, listing._matcher("*", SIMULATED))
+    assert entry["destination"].isprintable()
+    try:
+        assert listing._decode(parts, listing._matcher(glob, SIMULATED)) in ([], [entry])
+    except Failure as failure:
+        assert failure.status is Exit.USAGE
