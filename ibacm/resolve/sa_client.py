@@ -118,7 +118,7 @@ class SaClient:
         """The subnet may have changed: ask again, and trust no reply that is under way."""
         self._restarted_at = trio.current_time()
         self.window.start_over()
-        for exchange in {query.exchange for query in self._open if query.exchange}:
+        for exchange in [query.exchange for query in self._open if query.exchange]:
             self._forget_tries(exchange)
             exchange.reply = None
             exchange.restarts += 1
@@ -195,14 +195,14 @@ class SaClient:
             await _wait_for_news(exchange, restarts, sent_at + self.window.patience(timeout))
             if exchange.reply is None and exchange.restarts == restarts:
                 self.window.note_trouble(sent_at, silent=True)
-            elif await self._weigh_reply(exchange, sent_at):
+            elif await self._weigh_reply(query, exchange, sent_at):
                 return
         finally:
             self.window.release()
         await _wait_for_news(exchange, restarts, sent_at + timeout)
-        await self._weigh_reply(exchange, sent_at)
+        await self._weigh_reply(query, exchange, sent_at)
 
-    async def _weigh_reply(self, exchange: _Exchange, sent_at: float) -> bool:
+    async def _weigh_reply(self, query: Query, exchange: _Exchange, sent_at: float) -> bool:
         """Whether there was one. "Busy" is waited out, and is then no reply."""
         if exchange.reply is None:
             return False
@@ -220,8 +220,9 @@ class SaClient:
         if self._last_busy >= self.last_answer:
             self._busy_pauses = back_off(self._context.random, 0.01, 1)
         self.last_answer, self._unanswered = now, 0
-        if exchange.tries == 1:  # after a retry we cannot tell how long the SA took
-            self.window.note_reply(now - sent_at)
+        # After a retry we cannot tell how long the SA took, and a join is other work than a path.
+        is_timed = exchange.tries == 1 and query.attribute == Attribute.PATH_RECORD
+        self.window.note_reply(now - sent_at if is_timed else None)
         return True
 
     async def _send(self, query: Query, exchange: _Exchange) -> None:

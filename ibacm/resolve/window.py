@@ -11,6 +11,7 @@ from .context import Context
 WIDEST = 64
 _SLACK = 0.005  # scheduling noise, which says nothing about the SA's load
 _LEAST_PATIENCE = 0.1
+_MEMORY = 10.0
 
 
 class Window:
@@ -27,13 +28,14 @@ class Window:
         self.start_over()
 
     def start_over(self) -> None:
-        """Nothing that we measured says anything about a new SA."""
+        """What we measured says nothing about a new SA, nor about the next job's start."""
         self._size = 1.0
         self._doubles_below = float(WIDEST)
         self._halved_at = -math.inf
         self._quickest = math.inf
         self._usual = 0.0
         self._silences = 0
+        self._timed_at = math.inf
 
     @property
     def size(self) -> int:
@@ -46,6 +48,8 @@ class Window:
         return min(timeout, max(_LEAST_PATIENCE, 4 * self._usual) * (1 << self._silences))
 
     async def acquire(self) -> None:
+        if trio.current_time() - self._timed_at > _MEMORY and not self._silences:
+            self.start_over()
         if self._in_flight < self.size and not self._waiting:
             self._in_flight += 1
         else:
@@ -57,8 +61,11 @@ class Window:
             self._in_flight += 1
             self._waiting.unpark()
 
-    def note_reply(self, seconds: float) -> None:
+    def note_reply(self, seconds: float | None) -> None:
         self._silences = 0
+        if seconds is None:
+            return
+        self._timed_at = trio.current_time()
         self._quickest = min(self._quickest, seconds)
         self._usual += (seconds - self._usual) / 4
         if seconds > 2 * self._quickest + _SLACK:

@@ -217,7 +217,12 @@ async def test_sa_depth_auto_widens_while_replies_are_prompt_and_halves_on_busy(
     sa.queue_limit, sa.answers_busy_when_full = 0, True
     host1.ask(peers[0].gid)
     await trio.sleep(0.003)
-    assert window.size == wide // 2
+    assert window.size == wide // 2 > 1
+    sa.queue_limit = 100
+    await trio.sleep(60)
+    host1.ask(peers[1].gid)
+    await trio.sleep(0.001)
+    assert window.size == 1  # the next job starts as gently as the first
 
 
 @pytest.mark.parametrize("depth", [1, 3])

@@ -34,8 +34,8 @@ options = st.fixed_dictionaries(
         "loopback_prot": st.sampled_from(["local", "none"]),
         "sa_depth": st.sampled_from([None, 1]),
         "sa_transport": st.sampled_from(["verbs", "umad"]),
-        "route_timeout": st.sampled_from([-1, 0, 1]),
-        "addr_timeout": st.sampled_from([1440, 1440, 0]),
+        "route_timeout": st.sampled_from([-1, -1, -1, 0, 1]),
+        "addr_timeout": st.sampled_from([1440, 1440, 1440, 0]),
         "negative_timeout": st.sampled_from([0, 5]),
         "serve_stale": st.booleans(),
         "sa_notices": st.booleans(),
@@ -199,8 +199,8 @@ class Fabric(RuleBasedStateMachine):
         super().__init__()
         self.thread = None
 
-    @initialize(seed=st.integers(0, 1000), options=options)
-    def boot(self, seed, options):
+    @initialize(seed=st.integers(0, 1000), options=options, is_cold=st.booleans())
+    def boot(self, seed, options, is_cold):
         self.clock, self.ended, ready = trio.testing.MockClock(), queue.Queue(), threading.Event()
 
         async def main():
@@ -223,7 +223,7 @@ class Fabric(RuleBasedStateMachine):
         self.thread.start()
         ready.wait()
         self.tasks_when_quiet = None
-        self.quiet()
+        self.quiet(truth=not is_cold)
 
     def step(self, action):
         async def run():
@@ -278,6 +278,10 @@ class Fabric(RuleBasedStateMachine):
     def request_everything(self, asker):
         self.request([(asker, peer, form, False) for peer in range(HOSTS) for form in FORMS])
 
+    @rule()
+    def all_is_quiet(self):
+        self.quiet(truth=True)
+
     @rule(seconds=st.sampled_from([0.004, 0.05, 0.15, 0.3, 2.1, 7, 61]))
     def wait(self, seconds):
         self.step(lambda: trio.sleep(seconds))
@@ -301,15 +305,20 @@ class Fabric(RuleBasedStateMachine):
             lid = 3 - self.subnet.sm_lid if what == "moves" else None
             self.step(lambda: self.subnet.restart_sm(lid))
 
-    @rule(host=hosts, lid=st.integers(11, 17))
-    def new_lid(self, host, lid):
+    @rule(host=hosts, pick=st.integers(0, 2), then_another_asks=st.booleans())
+    def new_lid(self, host, pick, then_another_asks):
+        """Among few LIDs, so that hosts take over each other's."""
         node, world = self.nodes[host], self.world
-        if lid not in [each.lid for each in self.nodes]:
-            world.past_places.add((node.gid, lid))
-            for heard in world.heard.values():
-                heard.pop(node.gid, None)
-            world.peer_changed()
-            self.step(lambda: node.change(lid=lid))
+        lid = sorted(set(range(11, 14 + HOSTS)) - {each.lid for each in self.nodes})[pick]
+        world.past_places.add((node.gid, lid))
+        for heard in world.heard.values():
+            heard.pop(node.gid, None)
+        world.peer_changed()
+        self.step(lambda: node.change(lid=lid))
+        self.request_everything(host)
+        if then_another_asks:
+            self.wait(0.05)
+            self.request_everything((host + 1) % HOSTS)
 
     @rule(host=hosts)
     def cable(self, host):
@@ -331,8 +340,8 @@ class Fabric(RuleBasedStateMachine):
         node = self.nodes[host]
         self.step(lambda: self.world.stop(node) if node.daemon else self.world.start(node))
 
-    @rule(host=hosts)
-    def name_moves(self, host):
+    @rule(host=hosts, then_quiet=st.booleans())
+    def name_moves(self, host, then_quiet):
         world = self.world
         old, world.roamer = world.roamer, self.nodes[host]
         world.past_roamers.add(world.roamer.gid)
@@ -344,6 +353,8 @@ class Fabric(RuleBasedStateMachine):
                     await node.reload(addresses=world.lines(node))
 
         self.step(reload)
+        if then_quiet:
+            self.quiet(truth=True)
 
     @rule(host=hosts, name=st.sampled_from(["host1", "host2", "roaming"]))
     def flush(self, host, name):
@@ -359,7 +370,7 @@ class Fabric(RuleBasedStateMachine):
 EXAMPLES = os.environ.get("IBACM_EXAMPLES")
 TestFabric = Fabric.TestCase
 TestFabric.settings = settings(
-    max_examples=int(EXAMPLES or 30),
+    max_examples=int(EXAMPLES or 60),
     stateful_step_count=40,
     derandomize=not EXAMPLES,
     database=None,

@@ -1,0 +1,26 @@
+"""What `sa_depth auto` promises, on the job-start model. Its time is virtual."""
+
+import pytest
+
+from tests.bench.job_start import model
+
+PAIRS = 30 * 29
+
+
+def test_auto_beats_a_depth_of_one_where_the_sa_has_room():
+    one, auto = (model(30, mode, round_trip=0.005) for mode in ("sa_depth 1", "auto"))
+    assert (one.queries, one.failures) == (auto.queries, auto.failures) == (PAIRS, 0)
+    assert auto.seconds < one.seconds / 2
+
+
+@pytest.mark.parametrize("answers_busy", [False, True])
+@pytest.mark.parametrize("queue", [24, 64])
+def test_auto_loses_no_lookup_where_it_has_not(queue, answers_busy):
+    result = model(40, "auto", round_trip=0.0005, queue=queue, answers_busy=answers_busy)
+    assert result.queries > 40 * 39, "the queue never overflowed"
+    assert result.failures == 0
+
+
+def test_a_preload_asks_nothing():
+    result = model(30, "preload", round_trip=0.005)
+    assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
