@@ -8,8 +8,7 @@ from libacm.addresses import Address, AddressType
 
 from .control import Control, Exit, Failure
 from .hostlist import read_hosts
-from .operands import Operand, read_sources
-from .operands import _guess as guess
+from .operands import Operand, guess, read_sources
 
 _LINK_LOCAL = b"\xfe\x80"
 

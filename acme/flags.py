@@ -136,7 +136,7 @@ def _number(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
+def positive_seconds(text: str) -> float:
     try:
         seconds = float(text)
     except ValueError:
@@ -170,7 +170,7 @@ def _parser() -> _Parser:
     add = parser.add_argument
     add("--version", action="version", version=f"acme {__version__}")
     add("-S", dest="services", type=_services, default=[None])
-    add("--timeout", type=_seconds)
+    add("--timeout", type=positive_seconds)
     add("--json", action="store_true")
     add("-V", dest="verbose", action="store_true")
     add("-d", dest="destinations", type=_node_set)
@@ -181,7 +181,7 @@ def _parser() -> _Parser:
     add("-C", dest="repetitions", type=_number, default=1)
     add("-e", dest="endpoint", type=_number, nargs="?", const=0)
     add("-P", dest="perf", nargs="?", const="row")
-    add("--watch", type=_seconds)
+    add("--watch", type=positive_seconds)
     add("--prometheus", action="store_true")
     add("-A", dest="address_file", nargs="?", const="ibacm_addr.cfg")
     add("-O", dest="options_file", nargs="?", const="ibacm_opts.cfg")

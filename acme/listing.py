@@ -17,7 +17,7 @@ from libacm.wire import Status
 from .control import Control, Exit, Failure
 from .destinations import addresses_for
 from .nodeset import expand
-from .resolve import _path_record as path_record
+from .resolve import path_record
 from .terminal import Style, paint, print_json, table
 from .words import duration
 

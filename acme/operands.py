@@ -40,7 +40,7 @@ def _is_ip(text: str) -> bool:
         return False
 
 
-def _guess(text: str) -> Operand:
+def guess(text: str) -> Operand:
     return Operand("l" if _LID.fullmatch(text) else "i" if _is_ip(text) else "n", text)
 
 
@@ -48,7 +48,7 @@ def read_operands(texts: Sequence[str], given_format: str | None, timeout: float
     """With no format, a name that the system knows becomes its IP address, as jobs will ask."""
     if given_format:
         return [Operand(given_format, text) for text in texts]
-    guesses = [_guess(text) for text in texts]
+    guesses = [guess(text) for text in texts]
     known = addresses_of((each.text for each in guesses if each.format == "n"), timeout)
     return [Operand("i", known[each.text]) if each.text in known else each for each in guesses]
 

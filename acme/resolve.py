@@ -126,11 +126,11 @@ def _show(lookup: _Lookup, flags: Flags, report: Report) -> None:
         lookup.error,
         destination=str(lookup.destination),
         source=source and str(source),
-        path=_path_record(path) if path and flags.json else None,
+        path=path_record(path) if path and flags.json else None,
         verified=verified,
     )
     report.line()
 
 
-def _path_record(path: PathRecord) -> dict[str, object]:
+def path_record(path: PathRecord) -> dict[str, object]:
     return {**attrs.asdict(path), "mtu_bytes": path.mtu_bytes, "rate_gbps": path.rate_gbps}

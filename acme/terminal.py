@@ -50,7 +50,9 @@ def progress(total: int, label: str) -> Iterator[Callable[[], object]]:
     from tqdm import tqdm
 
     # miniters=1: lookups range from microseconds to seconds, which defeats tqdm's own estimate.
-    with tqdm(total=total, desc=label, unit="", leave=False, miniters=1) as bar:
+    # A short bar is drawn at every step, or it would lag while one silent host is awaited.
+    pause = 0 if total <= 1000 else 0.1
+    with tqdm(total=total, desc=label, unit="", leave=False, miniters=1, mininterval=pause) as bar:
         yield bar.update
 
 

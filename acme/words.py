@@ -11,7 +11,7 @@ from ibacm.serve.control_protocol import Document
 from libacm.addresses import printable
 
 from .control import Control, Failure
-from .flags import _seconds as positive_seconds
+from .flags import positive_seconds
 from .terminal import complain, print_json
 
 DEFAULT_TIMEOUT = 30.0

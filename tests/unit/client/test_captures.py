@@ -31,8 +31,6 @@ def encode_again(message, is_reply):
     elif is_reply and not header.status and opcode == Opcode.EP_QUERY:
         addresses = reports.read_endpoint(message, 1).addresses
         body = ENDPOINT_HEADER.encode(ENDPOINT_HEADER.decode(message, HEADER.size))
-        # C leaves whatever was on its heap in the two reserved bytes, which no field holds.
-        body = body[:10] + message[26:28] + body[12:]
         body += b"".join(address.encode().ljust(64, b"\0") for address in addresses)
     else:
         body = b"".join(map(encode_entry, wire.entries(message)))
