@@ -25,6 +25,8 @@ from .waiting import Line, Signal, back_off
 from .window import Window
 
 _MOST_BUSY_REPLIES = 50
+_MOST_EARLY_RETRIES = 3
+_JUST_BEFORE = 0.002
 # Fewer tries than this can go unanswered in a row by mere loss.
 _TRIES_TO_A_DEAD_SA = 8
 
@@ -67,6 +69,7 @@ class _Exchange:
     tries: int = 0
     busy_replies: int = 0
     restarts: int = 0
+    early_retries: int = 0
     send_error: str = ""
 
 
@@ -176,7 +179,7 @@ class SaClient:
                 if exchange.reply:
                     self._finish(query, _outcome_of(exchange.reply, exchange.tries))
                     return
-                free_tries = exchange.busy_replies + exchange.restarts
+                free_tries = exchange.busy_replies + exchange.restarts + exchange.early_retries
                 spent = exchange.tries - free_tries > self._context.options.retries
                 if spent or exchange.busy_replies >= _MOST_BUSY_REPLIES:
                     self._time_out(query)
@@ -192,9 +195,15 @@ class SaClient:
             if exchange.reply is None and query in self._open:
                 with trio.move_on_at(sent_at + timeout):
                     await self._send(query, exchange)
-            await _wait_for_news(exchange, restarts, sent_at + self.window.patience(timeout))
+            patience = self.window.patience(timeout)
+            await _wait_for_news(exchange, restarts, sent_at + patience)
             if exchange.reply is None and exchange.restarts == restarts:
                 self.window.note_trouble(sent_at, silent=True)
+                # An SA that answers the others has lost this one; why wait out the time-out?
+                is_lost = patience < timeout and self.last_answer >= sent_at - _JUST_BEFORE
+                if is_lost and exchange.early_retries < _MOST_EARLY_RETRIES:
+                    exchange.early_retries += 1
+                    return
             elif await self._weigh_reply(query, exchange, sent_at):
                 return
         finally:

@@ -21,6 +21,11 @@ def test_auto_loses_no_lookup_where_it_has_not(queue, answers_busy):
     assert result.failures == 0
 
 
+def test_a_query_that_a_full_queue_dropped_does_not_cost_a_whole_time_out():
+    result = model(40, "auto", round_trip=0.005, queue=64)
+    assert result.queries > 40 * 39 and result.seconds < 1
+
+
 def test_a_preload_asks_nothing():
     result = model(30, "preload", round_trip=0.005)
     assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
