@@ -53,13 +53,13 @@ class Rank:
 
     def carry_on(self):
         now = trio.current_time()
-        for self._request in self._requests:
+        for request in self._requests:
             # What the server's memo does; millions of hits would otherwise take most of the run.
-            entry = self._memo.get(self._request.path.dgid)
+            entry = self._memo.get(request.path.dgid)
             if entry and now < entry.good_until:
                 continue
-            self._is_asking, self._is_answered = True, False
-            self._resolver.resolve(self._request, self._take)
+            self._dgid, self._is_asking, self._is_answered = request.path.dgid, True, False
+            self._resolver.resolve(request, self._take)
             self._is_asking = False
             if not self._is_answered:
                 return
@@ -69,7 +69,7 @@ class Rank:
 
     def _take(self, answer):
         self._job.result.failures += answer.status != 0
-        self._memo[self._request.path.dgid] = answer.cached
+        self._memo[self._dgid] = answer.cached
         self._is_answered = True
         if not self._is_asking:
             self.carry_on()
