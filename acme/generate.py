@@ -9,6 +9,9 @@ from pathlib import Path
 
 from ibacm.config.addresses import AddressLine, default_addresses
 from ibacm.config.options import CONFIG_FOLDER
+from ibacm.fabric.interface import FabricError
+from ibacm.fabric.sysfs import Sysfs
+from ibacm.fabric.verbs_native import Libibverbs
 from ibacm.service.shipped import shipped_text
 
 from .terminal import complain
@@ -43,17 +46,34 @@ def generate(
 
 
 def _addresses() -> list[AddressLine]:
-    ports = []
-    active = None
-    for folder in sorted(SYSFS_DEVICES.glob("*/ports/*"), key=_natural_order):
+    """Ethernet ports get no line, but use up a number as they do in C and in the daemon."""
+    ports, infiniband, active = [], [], []
+    for folder in _port_folders():
         with suppress(OSError, ValueError):  # a device may go at any time
-            if (folder / "link_layer").read_text().strip() != "InfiniBand":
-                continue
-            port = folder.parent.parent.name, int(folder.name)
-            if not active and (folder / "state").read_text().strip().endswith(": ACTIVE"):
-                active = port
-            ports.append(port)
-    return default_addresses(socket.gethostname(), ports, active)
+            ports.append(port := (folder.parent.parent.name, int(folder.name)))
+            if (folder / "link_layer").read_text().strip() == "InfiniBand":
+                infiniband.append(port)
+                if (folder / "state").read_text().strip().endswith(": ACTIVE"):
+                    active.append(port)
+    lines = default_addresses(socket.gethostname(), ports, next(iter(active or infiniband), None))
+    return [line for line in lines if (line.device, line.port) in infiniband]
+
+
+def _port_folders() -> list[Path]:
+    """In libibverbs' order, which the numbers follow; by name where that is not to be had."""
+    listed = _listed_devices()
+    ranks = {name: rank for rank, name in enumerate(listed)}
+    return sorted(
+        SYSFS_DEVICES.glob("*/ports/*"),
+        key=lambda path: (ranks.get(path.parent.parent.name, len(listed)), _natural_order(path)),
+    )
+
+
+def _listed_devices() -> list[str]:
+    try:
+        return [device.name for device in Libibverbs().list_devices(Sysfs().device_name)]
+    except (OSError, FabricError):
+        return []
 
 
 def _natural_order(path: Path) -> str:

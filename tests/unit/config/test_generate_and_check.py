@@ -12,6 +12,7 @@ from ib_acme import cli, generate
 def node(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(generate, "SYSFS_DEVICES", tmp_path / "sys")
+    monkeypatch.setattr(generate, "_listed_devices", list)
     monkeypatch.setattr(socket, "gethostname", lambda: "n7.example.org")
 
 
@@ -27,13 +28,26 @@ def test_generated_files_name_infiniband_ports_and_pass_the_check(tmp_path, caps
     add_port(tmp_path, "mlx5_2", 1, "4: ACTIVE", "Ethernet")
     add_port(tmp_path, "mlx5_2", 2, "1: DOWN")
     assert generate.generate("addr", "opts", "new/folder", verbose=True) == 0
-    lines = "n7-1 mlx5_2 2 default\nn7 mlx5_10 1 default\nn7-2 mlx5_10 1 default\n"
+    lines = "n7-2 mlx5_2 2 default\nn7 mlx5_10 1 default\nn7-3 mlx5_10 1 default\n"
     assert capsys.readouterr().out == (
         f"Generating new/folder/addr\n{lines}Generating new/folder/opts\n"
     )
     assert (tmp_path / "new/folder/addr").read_text().endswith(f"\n{lines}")
     assert cli.main(["check", "-O", "new/folder/opts", "-A", "new/folder/addr"]) == 0
     assert capsys.readouterr().out == "no problems in new/folder/opts, new/folder/addr\n"
+
+
+def test_ports_are_numbered_in_the_order_of_libibverbs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(generate, "_listed_devices", lambda: ["rocep1s0", "ibp9s0", "ibp130s0f0"])
+    add_port(tmp_path, "rocep1s0", 1, "4: ACTIVE", "Ethernet")
+    add_port(tmp_path, "ibp9s0", 1, "1: DOWN")
+    add_port(tmp_path, "ibp130s0f0", 1, "1: DOWN")
+    assert generate.generate("addr", None, ".", verbose=True) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "n7 ibp9s0 1 default",
+        "n7-2 ibp9s0 1 default",
+        "n7-3 ibp130s0f0 1 default",
+    ]
 
 
 def test_with_no_adapter_only_the_options_can_be_written(tmp_path, capsys):
