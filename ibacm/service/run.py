@@ -42,12 +42,14 @@ class ConfigFiles:
 
     def load(self) -> Config:
         """Only a file that was asked for by name is missed."""
-        named = [path for path in (self.options, self.addresses) if path]
-        return load_config(*self._paths(), required=named)
+        return load_config(*self._paths(), required=self._named())
 
     def reload(self, running: Config) -> Config:
         """Raises `ConfigError` if a file cannot be read, or is gone."""
-        return load_config(*self._paths(), strict=True, required=running.files)
+        return load_config(*self._paths(), strict=True, required=[*self._named(), *running.files])
+
+    def _named(self) -> list[str]:
+        return [path for path in (self.options, self.addresses) if path]
 
     def _paths(self) -> tuple[str, str]:
         return self.options or OPTIONS_FILE, self.addresses or ADDRESS_FILE

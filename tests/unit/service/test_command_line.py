@@ -9,6 +9,8 @@ import pytest
 
 import ibacm
 from ibacm.cli import main
+from ibacm.config.lines import ConfigError
+from ibacm.service.run import ConfigFiles
 
 
 @pytest.mark.parametrize(
@@ -89,3 +91,10 @@ def test_the_parent_reports_a_daemon_that_was_killed(start):
     parent = start("-D", "import os; os.kill(os.getpid(), 9)")
     assert parent.communicate()[1] == "ibacm: the daemon was killed by signal 9 before it served\n"
     assert parent.returncode == 1
+
+
+def test_a_named_file_that_never_was_there_fails_a_reload(tmp_path):
+    files = ConfigFiles(str(tmp_path / "mistyped"), os.devnull)
+    running = files.load()
+    with pytest.raises(ConfigError, match="mistyped:0: cannot be read"):
+        files.reload(running)
