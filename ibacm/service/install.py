@@ -7,10 +7,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import ibacm
 from ibacm.config.options import Options
+from libacm.addresses import printable
 
-from . import units
+from . import sandbox, units
 from .errors import ServiceError, trying_to
 from .shipped import SHIPPED, shipped_text
 from .units import Programs
@@ -18,7 +18,6 @@ from .units import Programs
 _UNIT_FOLDER = "usr/local/lib/systemd/system"
 _SAMPLE_FOLDER = "usr/local/share/ibacm"
 _MAN_FOLDER = "usr/local/share/man"
-_HIDDEN_FOLDERS = ("/home", "/root", "/run/user")  # by ProtectHome=
 
 
 def install_files(root: str, programs: Programs | None = None) -> None:
@@ -31,36 +30,32 @@ def install_files(root: str, programs: Programs | None = None) -> None:
         installer.put_documents()
     # Only now, so that a reader who stops early cannot leave the work half done.
     print(*installer.outcomes, sep="\n")
-    for path in hidden_by_sandbox(programs)[:1]:
-        print(
-            f"ibacm: warning: the service will not start, since ProtectHome= hides {path}; "
-            "install ibacm elsewhere, such as in /opt/ibacm, and run this again",
-            file=sys.stderr,
+    for path in sandbox.hidden_programs(programs)[:1]:
+        _warn(
+            f"the service will not start, since ProtectHome= hides {path}; "
+            "install ibacm elsewhere, such as in /opt/ibacm, and run this again"
         )
+    for obstacle in sandbox.files_out_of_reach(Path(root), installer.arguments):
+        _warn(f"{obstacle}; move it, or relax that setting with `systemctl edit ibacm`")
     print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
 
 
-def hidden_by_sandbox(programs: Programs) -> list[Path]:
-    """Of all that the daemon needs to start, what lies in a home folder."""
-    needed = programs.ibacm, programs.acme, Path(sys.executable), Path(ibacm.__file__).parent
-    return [
-        path
-        for link in needed
-        for path in (link, link.resolve())
-        if any(map(path.is_relative_to, _HIDDEN_FOLDERS))
-    ]
+def _warn(text: str) -> None:
+    print(f"ibacm: warning: {printable(text)}", file=sys.stderr)
 
 
 class _Installer:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.outcomes: list[str] = []
+        self.arguments = ""
 
     def put_units(self, programs: Programs) -> None:
         template = shipped_text(f"systemd/{units.SERVICE}")
         self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
         service = self._put_unit(units.SERVICE, units.service_unit(template, programs))
         overrides = units.site_drop_ins(self._root)
+        self.arguments = units.arguments([service, *overrides])
         drop_in = f"etc/systemd/system/{units.SERVICE}.d/{units.DROP_IN}"
         if not units.is_ours(service) or units.set_command(overrides):
             self._put(drop_in, units.drop_in(template, programs, [service, *overrides]))

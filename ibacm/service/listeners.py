@@ -50,7 +50,7 @@ class Listeners:
         return [unix, *tcp]
 
     def adopt(self, inherited: Sequence[socket.socket], options: Options) -> list[socket.socket]:
-        """The sockets from systemd, whose files stay its own, and ours if none is a unix socket."""
+        """The sockets from systemd, whose files stay its own, and ours if it has no unix socket."""
         if options.server_mode != "unix":
             self._log.warning(
                 "%s is ignored under systemd; open TCP with a drop-in for ibacm.socket, "
@@ -67,8 +67,14 @@ class Listeners:
         for sock in inherited:
             self._cleanup.enter_context(sock)
             sock.listen(_BACKLOG)
-        if any(sock.family == socket.AF_UNIX for sock in inherited):
+        unix = [sock for sock in inherited if sock.family == socket.AF_UNIX]
+        if any(map(_can_be_reached, unix)):
             return list(inherited)
+        if unix:
+            self._log.warning(
+                "systemd's socket has lost its file, as when an ibacm was started by hand; "
+                "making a new one, but restart ibacm.socket when the node is next drained"
+            )
         return [*self.open(Options()), *inherited]
 
     def open_control(self) -> socket.socket | None:
@@ -161,3 +167,8 @@ class Listeners:
                     path.unlink()
 
         self._cleanup.callback(remove)
+
+
+def _can_be_reached(listener: socket.socket) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(listener.getsockname()) not in (errno.ENOENT, errno.ECONNREFUSED)

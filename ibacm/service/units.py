@@ -19,6 +19,7 @@ _FOLDERS = (  # the first wins
     "lib/systemd/system",
 )
 _MARK = "Written by `ibacm --install-files`"
+_SITE_COMMANDS = {"ExecCondition", "ExecStartPre", "ExecStartPost", "ExecStop", "ExecStopPost"}
 _DROP_IN_HEADER = f"""\
 # {_MARK}, which may replace it.
 # To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
@@ -64,22 +65,34 @@ def service_unit(template: str, programs: Programs) -> str:
 
 def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
     """Run our program with the arguments that `existing` give, and add what they leave unset."""
-    arguments = _arguments(set_command(existing) or "")
     lines = [
         "ExecStart=",
-        f"ExecStart={_quote(programs.ibacm)} {arguments}".rstrip(),
+        f"ExecStart={_quote(programs.ibacm)} {arguments(existing)}".rstrip(),
         "ExecReload=",
     ]
     # Type goes with the arguments, so it stays as it is even where it is unset.
     taken = {key for key, _ in _settings_in(existing)} - {"ExecReload"} | {"ExecStart", "Type"}
     ours = _service_settings(service_unit(template, programs))
     lines += [f"{key}={value}" for key, value in ours if key not in taken]
+    if taken & _SITE_COMMANDS and not taken & {"User", "PermissionsStartOnly"}:
+        # They were not written for our sandbox, in which a modprobe would fail the start.
+        lines.append("PermissionsStartOnly=yes")
     return _DROP_IN_HEADER + "".join(f"{line}\n" for line in lines)
 
 
 def set_command(files: list[Path]) -> str | None:
     """The ExecStart that these files leave in force."""
     return dict(_settings_in(files)).get("ExecStart")
+
+
+def arguments(files: list[Path]) -> str:
+    """What follows the daemon's name, even behind a wrapper such as taskset or `sh -c`."""
+    match = re.search(r"""(?:^|/)ibacm["']?(?:\s+(.*))?$""", set_command(files) or "")
+    if not match:
+        return "--systemd"
+    text = match[1] or ""
+    closes_the_wrapper = text.endswith(("'", '"')) and text.count(text[-1]) % 2
+    return text[:-1] if closes_the_wrapper else text
 
 
 def _settings_in(files: list[Path]) -> Iterator[tuple[str, str]]:
@@ -95,12 +108,6 @@ def _service_settings(text: str) -> Iterator[tuple[str, str]]:
         elif section == "[Service]" and "=" in line and line[0] not in "#;":
             key, _, value = line.partition("=")
             yield key.strip(), value.strip()
-
-
-def _arguments(command: str) -> str:
-    """What follows the daemon's name, even behind a wrapper such as taskset."""
-    match = re.search(r"""(?:^|/)ibacm["']?(?:\s+(.*))?$""", command)
-    return (match[1] or "") if match else "--systemd"
 
 
 def _quote(program: Path) -> str:

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -103,6 +104,43 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
     files = install({**packaged, "etc/systemd/system/ibacm.service.d/override.conf": override})
     assert f"ExecStart={quoted(programs.ibacm)} --systemd  -O /srv/ibacm/opts\n" in files[DROP_IN]
     assert "LimitNOFILE" not in files[DROP_IN]
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [
+        ("/usr/bin/taskset 1 /usr/sbin/ibacm --systemd", "--systemd"),
+        ("/bin/sh -c 'exec /usr/sbin/ibacm --systemd'", "--systemd"),
+        ("""/bin/sh -c "/usr/sbin/ibacm -P -O '/a b'" """, "-P -O '/a b'"),
+        ('/usr/sbin/ibacm -P -O "/a b"', '-P -O "/a b"'),
+    ],
+)
+def test_a_wrapper_is_dropped_with_its_quotes(install, programs, command, arguments):
+    files = install({"etc/systemd/system/ibacm.service": f"[Service]\nExecStart={command}\n"})
+    assert f"\nExecStart={quoted(programs.ibacm)} {arguments}\n" in files[DROP_IN]
+
+
+@pytest.mark.parametrize(
+    ("settings", "freed"),
+    [("", False), ("ExecStartPre=/bin/true", True), ("ExecStartPre=/bin/true\nUser=acm", False)],
+)
+def test_a_sites_own_commands_stay_outside_the_sandbox(install, settings, freed):
+    override = {"etc/systemd/system/ibacm.service.d/site.conf": f"[Service]\n{settings}\n"}
+    assert ("PermissionsStartOnly=yes" in install({**PACKAGED, **override})[DROP_IN]) == freed
+
+
+@pytest.mark.parametrize("name", ["etc/rdma/ibacm_opts.cfg", "srv/opts"])
+def test_a_configured_file_that_the_sandbox_keeps_away_gets_a_warning(install, capsys, name):
+    options = (
+        "route_preload opensm_full_v1\nroute_data_file /home/fabric/routes\n"
+        "addr_data_file /home/unused\nlog_file /usr/local/var/ibacm.log\n"
+    )
+    command = "/usr/sbin/ibacm --systemd" + " -O /srv/opts" * (name == "srv/opts")
+    install({name: options, "lib/systemd/system/ibacm.service": f"[Service]\nExecStart={command}"})
+    assert re.findall("ibacm: warning: (Protect.*?);", capsys.readouterr().err) == [
+        "ProtectHome= hides /home/fabric/routes",
+        "ProtectSystem= forbids writing /usr/local/var/ibacm.log",
+    ]
 
 
 def test_no_configuration_or_packaged_file_is_replaced(install, root):

@@ -46,6 +46,22 @@ def test_with_only_tcp_from_systemd_the_unix_socket_is_ours(run):
     assert os.listdir(run) == []
 
 
+@pytest.mark.parametrize("ending", ["never ran", "stopped", "killed"])
+def test_clients_get_through_after_a_daemon_that_ran_beside_systemds_socket(run, caplog, ending):
+    path = str(run / "ibacm-unix.sock")
+    systemds = socket.create_server(path, family=socket.AF_UNIX)
+    (run / "ibacm.sock").symlink_to("ibacm-unix.sock")
+    if ending != "never ran":
+        os.unlink(path)
+    if ending == "killed":
+        socket.create_server(path, family=socket.AF_UNIX).close()
+    with ExitStack() as cleanup, socket.socket(socket.AF_UNIX) as client:
+        sockets = Listeners(cleanup, LOG, run).adopt([systemds], Options())
+        client.connect(str(run / "ibacm.sock"))
+        assert (sockets == [systemds]) == (ending == "never ran")
+        assert ("has lost its file" in caplog.text) == (ending != "never ran")
+
+
 def test_sockets_meant_for_another_process_are_left_alone(monkeypatch):
     monkeypatch.setenv("LISTEN_PID", str(os.getppid()))
     monkeypatch.setenv("LISTEN_FDS", "1")
