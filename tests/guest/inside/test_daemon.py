@@ -7,7 +7,6 @@ in for it.
 import concurrent.futures
 import contextlib
 import errno
-import functools
 
 import attrs
 import pytest
@@ -125,18 +124,21 @@ async def test_rdma_cm_resolves_an_address_beyond_a_gateway_and_its_route(daemon
     await host2.start()
 
     async def connect(ip):
-        with contextlib.closing(dummy_ib.Connection()) as connection:
-            # The kernel waits all this time even after a reply, so it cannot be PATIENCE.
-            resolve = functools.partial(connection.resolve_address, milliseconds=6000)
-            assert (await in_thread(resolve, ip))["event"] == "ADDR_RESOLVED"
-            assert (await in_thread(connection.resolve_route))["event"] == "ROUTE_RESOLVED"
-            assert PathRecord.from_bytes(connection.path()).dlid == host2.lid
+        # The kernel waits out the whole window even after a reply, so it starts short and grows.
+        for milliseconds in 2_000, 10_000, 60_000:
+            with contextlib.closing(dummy_ib.Connection()) as connection:
+                outcome = await in_thread(connection.resolve_address, ip, milliseconds)
+                if outcome["event"] == "ADDR_RESOLVED":
+                    assert (await in_thread(connection.resolve_route))["event"] == "ROUTE_RESOLVED"
+                    assert PathRecord.from_bytes(connection.path()).dlid == host2.lid
+                    return
+        pytest.fail(f"{ip}: {outcome}")
 
     async with trio.open_nursery() as nursery:
         for ip in ips:
             nursery.start_soon(connect, ip)
     assert dummy_ib.sa_queries() == 0
-    assert host1.counters.resolve == 4
+    assert host1.counters.resolve >= 4  # an address and a route each, and any further tries
 
 
 async def test_a_request_from_a_process_is_ignored(daemon, host1, kernel_socket):
