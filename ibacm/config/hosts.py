@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterable, Iterator
+
 import attrs
 
-from libacm.addresses import Address, Gid
+from libacm.addresses import Address, AddressType, Gid
 
 from .lines import Report, before_comment, quoted, read_lines, split_words
 from .values import name_or_ip
+
+_RECORD_START = struct.Struct("16sBB")  # the GID, and the type and length of the address after it
 
 
 @attrs.frozen(weakref_slot=False)
@@ -16,7 +21,35 @@ class HostLine:
     gid: Gid
 
 
-def read_hosts(report: Report) -> tuple[HostLine, ...]:
+@attrs.frozen
+class Hosts:
+    """Lines, packed. They are kept for ports that come up later: as objects, 48,000 take 17 MB."""
+
+    _records: bytes
+    _count: int
+
+    @classmethod
+    def of(cls, lines: Iterable[HostLine]) -> Hosts:
+        records = [
+            _RECORD_START.pack(line.gid.packed, line.address.type, len(line.address.data))
+            + line.address.data
+            for line in lines
+        ]
+        return cls(b"".join(records), len(records))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[HostLine]:
+        offset = 0
+        for _ in range(self._count):
+            gid, kind, length = _RECORD_START.unpack_from(self._records, offset)
+            offset += _RECORD_START.size + length
+            data = self._records[offset - length : offset]
+            yield HostLine(Address(AddressType(kind), data), Gid(gid))
+
+
+def read_hosts(report: Report) -> Hosts:
     """One entry for each address: its last. Raises `ConfigError`."""
     found: dict[Address, HostLine] = {}
     for number, text in read_lines(report):
@@ -29,7 +62,7 @@ def read_hosts(report: Report) -> tuple[HostLine, ...]:
         if earlier.gid != host.gid:
             report.add(number, f"{host.address} was {earlier.gid} above; using {host.gid}")
         found[host.address] = host
-    return tuple(found.values())
+    return Hosts.of(found.values())
 
 
 def _parse(text: str) -> HostLine:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import attrs
@@ -22,7 +22,7 @@ class Config:
 
     options: Options = attrs.Factory(Options)
     addresses: tuple[AddressLine, ...] | None = None
-    hosts: tuple[HostLine, ...] = ()
+    hosts: Iterable[HostLine] = ()
     problems: tuple[Problem, ...] = ()
     files: tuple[str, ...] = ()
 

@@ -11,13 +11,12 @@ import trio
 
 from libacm.addresses import AddressType, Gid
 
-from .destination import NEVER, PAST, PLAIN, Destination, Failure, Origin, Peer, Variant
+from .destination import PAST, PLAIN, Destination, Failure, Origin, Variant
+from .lifetimes import Lifetimes
+from .peers import Peer, Peers
 from .place import Place
 
 _Key = Union[bytes, tuple[bytes, Variant]]
-
-# Entries of a file all arrive together; their ends are spread over the last quarter of their life.
-_PRELOAD_SPREAD = 0.75
 
 
 def _key(address_key: bytes, variant: Variant) -> _Key:
@@ -34,8 +33,8 @@ class Cache:
         self._failed: collections.deque[tuple[float, Destination]] = collections.deque(
             maxlen=place.context.limits.entries
         )
-        self._peers: dict[Gid, Peer] = {}
-        self._peers_by_lid: dict[int, tuple[Peer, ...]] = {}
+        self._peers = Peers(place)
+        self._times = Lifetimes(place.context.random)
         self._failures_void_before = 0
         self.news = 0  # counts what we hear, to tell which of two things happened first
 
@@ -111,11 +110,11 @@ class Cache:
         if entry.peer and entry.peer.gid != gid:
             self.forget(entry)
         if entry.peer is None:
-            self._link(entry, gid)
-            entry.learnt_at = trio.current_time()
+            self._peers.link(entry, gid)
+            entry.learnt_at = self._times.now(origin)
         if entry.address_origin is not Origin.PRELOADED:
             entry.address_origin = origin
-        entry.address_expires = self._expiry(self._place.context.options.addr_timeout, origin)
+        entry.address_expires = self._times.end(self._place.context.options.addr_timeout, origin)
         entry.address_is_suspect = False
         entry.failure = None
         entry.refresh()
@@ -124,21 +123,21 @@ class Cache:
         self, entry: Destination, path: bytes, gid: Gid, lid: int, origin: Origin
     ) -> None:
         options = self._place.context.options
-        entry.route_expires = self._expiry(options.route_timeout, origin)
+        entry.route_expires = self._times.end(options.route_timeout, origin)
         if entry.is_port_address:
             entry.route_expires = min(
-                entry.route_expires, self._expiry(options.addr_timeout, origin)
+                entry.route_expires, self._times.end(options.addr_timeout, origin)
             )
             if entry.peer and entry.peer.gid != gid:
-                self._unlink(entry)
+                self._peers.unlink(entry)
             if entry.peer is None:
-                self._link(entry, gid)
+                self._peers.link(entry, gid)
         peer = entry.peer
         assert peer
         self._move(peer, lid, but=entry)
         peer.is_live |= origin is not Origin.PRELOADED
         entry.path, entry.route_origin, entry.route_is_suspect = path, origin, False
-        entry.learnt_at = trio.current_time()
+        entry.learnt_at = self._times.now(origin)
         entry.failure = None
         entry.refresh()
 
@@ -150,7 +149,7 @@ class Cache:
 
     def forget(self, entry: Destination) -> None:
         """Back to the state that it started in."""
-        self._unlink(entry)
+        self._peers.unlink(entry)
         entry.address_origin, entry.address_is_suspect, entry.qpn = None, False, 0
         _clear_route(entry)
 
@@ -159,17 +158,8 @@ class Cache:
             self.forget(entry)
         elif entry.path and now >= entry.route_expires:
             if entry.is_port_address:
-                self._unlink(entry)
+                self._peers.unlink(entry)
             _clear_route(entry)
-
-    def _expiry(self, minutes: int, origin: Origin) -> float:
-        if minutes < 0 or origin is Origin.LOCAL:
-            return NEVER
-        # With 0, a NODELAY request must still be able to come back for its answer.
-        life = max(60.0 * minutes, 1.0)
-        if origin is Origin.PRELOADED:
-            life *= self._place.context.random.uniform(_PRELOAD_SPREAD, 1)
-        return trio.current_time() + life
 
     # Failures.
 
@@ -187,9 +177,10 @@ class Cache:
         if failure is None or now >= failure.until or failure.news < self._failures_void_before:
             return 0
         if entry.key[0] == AddressType.LID:
-            peers = self._peers_at(int.from_bytes(entry.key[1:], "big"))
+            peers = self._peers.at(int.from_bytes(entry.key[1:], "big"))
         else:
-            peers = (self._peers[failure.gid],) if failure.gid in self._peers else ()
+            peer = self._peers.get(failure.gid) if failure.gid else None
+            peers = (peer,) if peer else ()
         return 0 if any(peer.heard_at > failure.news for peer in peers) else failure.status
 
     def void_failures(self) -> None:
@@ -222,21 +213,21 @@ class Cache:
 
     def seen_by_sa(self, gid: Gid, lid: int) -> None:
         """The SA has told another endpoint where a port is."""
-        if gid in self._peers:
-            self._move(self._peers[gid], lid)
+        if peer := self._peers.get(gid):
+            self._move(peer, lid)
 
     def port_came_or_went(self, gid: Gid) -> None:
         self.news += 1
-        if gid in self._peers:
-            self._peers[gid].heard_at = self.news
-            self._move(self._peers[gid], 0)
+        if peer := self._peers.get(gid):
+            peer.heard_at = self.news
+            self._move(peer, 0)
 
     def drop_routes_to(self, gid: Gid) -> None:
-        if gid in self._peers:
-            self._drop_routes(self._peers[gid])
+        if peer := self._peers.get(gid):
+            self._drop_routes(peer)
 
     def drop_routes_at(self, lid: int) -> None:
-        for peer in self._peers_at(lid):
+        for peer in self._peers.at(lid):
             self._drop_routes(peer)
 
     def heard_elsewhere(self, gid: Gid, lid: int, since: int) -> bool:
@@ -248,56 +239,23 @@ class Cache:
         peer = self._peers.get(gid)
         if peer and peer.is_live:
             return not self.same_port(peer.lid, lid)
-        return any(other.is_live for other in self._peers_at(lid))
+        return any(other.is_live for other in self._peers.at(lid))
 
     def same_port(self, lid: int, other: int) -> bool:
         lmc = self._place.state.lmc
         return lid >> lmc == other >> lmc
 
-    def _peers_at(self, lid: int) -> tuple[Peer, ...]:
-        return self._peers_by_lid.get(lid >> self._place.state.lmc, ())
-
     def _move(self, peer: Peer, lid: int, but: Destination | None = None) -> None:
         if not self.same_port(peer.lid, lid):
-            self._index(peer, lid)
+            self._peers.set_lid(peer, lid)
             self._drop_routes(peer, but)
 
-    def _index(self, peer: Peer, lid: int) -> None:
-        lmc = self._place.state.lmc
-        others = tuple(other for other in self._peers_at(peer.lid) if other is not peer)
-        if others:
-            self._peers_by_lid[peer.lid >> lmc] = others
-        else:
-            self._peers_by_lid.pop(peer.lid >> lmc, None)
-        peer.lid = lid
-        if lid:
-            self._peers_by_lid[lid >> lmc] = (*self._peers_at(lid), peer)
-
     def _drop_routes(self, peer: Peer, but: Destination | None = None) -> None:
-        for entry in peer.entries.copy():
+        for entry in peer.entries:
             if entry.path and entry is not but and not entry.is_local:
                 self.drop_route(entry)
                 self._on_route_lost(entry)
                 self.remove_if_empty(entry)
-
-    def _link(self, entry: Destination, gid: Gid) -> None:
-        peer = self._peers.get(gid)
-        if peer is None:
-            peer = self._peers[gid] = Peer(gid)
-        entry.peer, entry.index_in_peer = peer, len(peer.entries)
-        peer.entries.append(entry)
-
-    def _unlink(self, entry: Destination) -> None:
-        peer, entry.peer = entry.peer, None
-        if peer is None:
-            return
-        last = peer.entries.pop()
-        if last is not entry:
-            last.index_in_peer = entry.index_in_peer
-            peer.entries[last.index_in_peer] = last
-        if not peer.entries:
-            self._index(peer, 0)
-            del self._peers[peer.gid]
 
 
 def _clear_route(entry: Destination) -> None:

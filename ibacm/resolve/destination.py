@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ..limits import Quota
     from .asker import Question
     from .counters import Tally
+    from .peers import Peer
     from .requests import Reply
     from .responder import Owed
     from .sa_client import Query
@@ -66,17 +67,6 @@ class Variant:
 
 
 PLAIN = Variant()
-
-
-@attrs.define(eq=False, weakref_slot=False)
-class Peer:
-    """A port that entries lead to. All their routes agree with `lid`."""
-
-    gid: Gid
-    lid: int = 0
-    heard_at: int = 0  # by the cache's count of news; 0 if we only know it from the SA or a file
-    is_live: bool = False  # `lid` came from the fabric, not from a file
-    entries: list[Destination] = attrs.Factory(list)
 
 
 @attrs.frozen
@@ -123,7 +113,8 @@ class Destination:
     route_is_suspect: bool = False
 
     peer: Peer | None = None
-    index_in_peer: int = 0
+    earlier: Destination | None = attrs.field(default=None, repr=False)  # of the peer's entries
+    later: Destination | None = attrs.field(default=None, repr=False)
     qpn: int = 0
     address_origin: Origin | None = None
     address_expires: float = PAST

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeVar
 
 import trio
@@ -120,7 +120,7 @@ def _version_of(path: str) -> object:
 
 async def _replace(
     endpoint: Endpoint,
-    lines: Sequence[_Line],
+    lines: Iterable[_Line],
     load: Callable[[Endpoint, _Line], list[Destination]],
     is_from_file: Callable[[Destination], bool],
 ) -> None:
@@ -151,7 +151,7 @@ def _load_route(endpoint: Endpoint, row: RouteRow, trusted: bool) -> list[Destin
     lifetime = 0 if is_own else place.state.subnet_timeout
     path = place.path_to(gid, row.lid, mtu=row.mtu, rate=row.rate, sl=row.sl, lifetime=lifetime)
     loaded = []
-    for address in Address.of(row.lid), Address.of(gid):
+    for address in Address.of(gid), Address.of(row.lid):  # the peer shares the first one's key
         entry = cache.obtain(address.key)
         if entry is None or _has_better_route(entry):
             continue

@@ -8,6 +8,7 @@ import signal
 from contextlib import suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_M_MMAP_THRESHOLD = -3
 
 
 def exit_on_stop_signals() -> None:
@@ -36,6 +37,14 @@ def raise_limits() -> None:
         _, hard = resource.getrlimit(limit)
         with suppress(ValueError, OSError):
             resource.setrlimit(limit, (hard, hard))
+
+
+def return_freed_tables() -> None:
+    """Pin glibc's threshold. Left to grow, it keeps the tables that our dicts have outgrown."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def fill_standard_streams() -> None:

@@ -24,6 +24,7 @@ def start(
         # Only after the fork: neither a lock nor libibverbs' state survives one.
         from .run import ConfigFiles, run_service
 
+        process.return_freed_tables()
         run_service(ConfigFiles(options_path, address_path), systemd, on_serving)
         process.ignore_stop_signals()
 

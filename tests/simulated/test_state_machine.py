@@ -188,7 +188,8 @@ class World:
                 entries = list(endpoint.cache)
                 assert all(each.peer and not each.lookup for each in entries)
                 assert all(each.path or each.good_until == PAST for each in entries)
-                linked = [each for peer in endpoint.cache._peers.values() for each in peer.entries]
+                peers = endpoint.cache._peers._by_key.values()
+                linked = [each for peer in peers for each in peer.entries]
                 assert sorted(map(id, linked)) == sorted(map(id, entries))
 
 

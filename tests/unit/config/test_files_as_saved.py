@@ -32,7 +32,10 @@ FILES = {
         through(lambda report: read_addresses(report, True)),
         "7 0 1 default\n192.0.2.1 0 2 0x80ab\n",
     ),
-    "hosts": (through(read_hosts), "host2 fe80::200:0:0:a01\n2001:db8::b fe80::200:0:0:b01\n"),
+    "hosts": (
+        through(lambda report: tuple(read_hosts(report))),
+        "host2 fe80::200:0:0:a01\n2001:db8::b fe80::200:0:0:b01\n",
+    ),
     "routes": (
         routes,
         'Switch 0xb2, base LID 12, "x", port 0\n0x000B : 0 : 4 : 3\n\n'

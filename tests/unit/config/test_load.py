@@ -72,7 +72,7 @@ def test_a_bad_address_line_costs_only_itself(load, line, cause):
 )
 def test_a_bad_hosts_line_costs_only_itself(load, line, cause):
     config = load(opts=PRELOAD, hosts=f"192.0.2.3 FE80::C 3 x\na fe80::9\n{line}\n")
-    assert config.hosts[0] == HostLine(Address.of("192.0.2.3"), Gid("fe80::c"))
+    assert next(iter(config.hosts)) == HostLine(Address.of("192.0.2.3"), Gid("fe80::c"))
     assert len(config.hosts) == 2
     [problem] = map(str, config.problems)
     assert problem.startswith("hosts:3: ") and cause in problem

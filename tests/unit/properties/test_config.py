@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibacm.config.addresses import read_addresses
-from ibacm.config.hosts import read_hosts
+from ibacm.config.hosts import HostLine, Hosts, read_hosts
 from ibacm.config.lines import Report
 from ibacm.config.options import Options, read_options
 from ibacm.config.routes import RouteRow, check_routes, read_routes
+from libacm.addresses import Address, AddressType, Gid
 from libacm.path import MTU_BYTES, RATE_GBPS
 
 WORDS = [
@@ -66,6 +67,16 @@ def test_address_lines_are_in_range(data):
 def test_hosts_have_one_gid_each(data):
     hosts, _ = read(read_hosts, data)
     assert len({host.address for host in hosts}) == len(hosts)
+
+
+ADDRESSES = st.builds(Address, st.sampled_from(AddressType), st.binary(max_size=64))
+
+
+@given(st.lists(st.builds(HostLine, ADDRESSES, st.binary(min_size=16, max_size=16).map(Gid))))
+def test_packed_hosts_come_back_as_they_were_spelt(lines):
+    hosts = Hosts.of(lines)
+    assert (list(hosts), bool(hosts)) == (lines, bool(lines))
+    assert [host.address.data for host in hosts] == [line.address.data for line in lines]
 
 
 @given(FILES)
