@@ -35,6 +35,7 @@ _LENGTH_ERROR = 1
 
 _SEND_ATTEMPTS = 3
 _MOST_FAILED_RESTARTS = 8
+_MOST_IN_A_ROW = 8  # receives, before other tasks get their turn
 
 
 class VerbsChannel:
@@ -47,7 +48,7 @@ class VerbsChannel:
         self._pkey_index = pkey_index
         self._groups: set[tuple[Gid, int]] = set()
         self._awaiting_sends = trio.Lock()
-        self._failed_restarts = 0
+        self._failed_restarts = self._taken_in_a_row = 0
         self._failure: str | None = None
         with contextlib.ExitStack() as owner:
             with explained("create a queue pair", pins_memory=True):
@@ -98,9 +99,10 @@ class VerbsChannel:
         self._failed_restarts = 0
 
     async def _send_once(self, target: Target, payload: bytes) -> int:
-        await self._collect_sends_until(self._sends.has_room)
+        self._check_usable()
+        if not self._sends.is_idle:
+            await self._collect_sends_until(self._sends.has_room)
         send = self._sends.post(self._qp, target, payload)
-        await trio.lowlevel.checkpoint()  # most sends are done after this, with no need to sleep
         await self._collect_sends_until(lambda: send.status is not None)
         assert send.status is not None
         return send.status
@@ -120,22 +122,28 @@ class VerbsChannel:
     async def receive(self) -> Datagram:
         await trio.lowlevel.checkpoint_if_cancelled()
         arrived = self._receives.arrived
-        while not arrived:  # other tasks get their turn between batches
-            await trio.lowlevel.checkpoint()
+        while not arrived:
+            if self._taken_in_a_row >= _MOST_IN_A_ROW:
+                await trio.lowlevel.checkpoint()
+                self._taken_in_a_row = 0
             self._check_usable()
             with explained("receive"):
-                if not self._collect_receives():
+                taken = self._collect_receives()
+                self._taken_in_a_row = self._taken_in_a_row + taken if taken else 0
+                if not taken:
                     await self._receives.completions.wait()
         return arrived.popleft()
 
-    def _collect_receives(self) -> bool:
+    def _collect_receives(self) -> int:
         found = self._receives.collect()
+        if not found:
+            return 0
         if any(done.status == SUCCESS for done in found):
             self._failed_restarts = 0
         restarted = any(done.status != SUCCESS for done in found) and self._recover()
         if not restarted:
             self._receives.post_again(self._qp, found)
-        return bool(found)
+        return len(found)
 
     def _recover(self) -> bool:
         """Get going after a failed completion. True if that took a restart of both queues."""

@@ -47,8 +47,7 @@ class Completions:
         os.set_blocking(self._fd, False)
         self.cq = CQ(context, depth, None, self._channel)
         owner.callback(release, self.cq)
-        self._armed = False
-        self._sleep = trio.CancelScope()
+        self._armed = self._has_sleeper = self._is_interrupted = False
 
     def poll(self) -> list[Any]:
         """Some completions. Once there are none, the next one ends a `wait`."""
@@ -65,19 +64,29 @@ class Completions:
 
     async def wait(self) -> None:
         """Sleep until it is worth polling again. For one task at a time."""
-        with trio.CancelScope() as self._sleep:
+        self._has_sleeper, self._is_interrupted = True, False
+        try:
             await trio.lowlevel.wait_readable(self._fd)
-            try:
-                self._channel.get_cq_event(self.cq)
-            except PyverbsRDMAError as error:
-                if error_code(error) != errno.EAGAIN:
-                    raise
-            else:
-                self.cq.ack_events(1)
-                self._armed = False
+        except trio.ClosedResourceError:
+            return
+        finally:
+            self._has_sleeper = False
+        if self._is_interrupted:  # after the event came, and perhaps by closing the queue
+            return
+        try:
+            self._channel.get_cq_event(self.cq)
+        except PyverbsRDMAError as error:
+            if error_code(error) != errno.EAGAIN:
+                raise
+        else:
+            self.cq.ack_events(1)
+            self._armed = False
 
     def interrupt(self) -> None:
-        self._sleep.cancel()
+        """A cancel scope would be plainer, but would cost something at every `wait`."""
+        if self._has_sleeper and not self._is_interrupted:
+            self._is_interrupted = True
+            trio.lowlevel.notify_closing(self._fd)
 
 
 class ReceiveQueue:
@@ -132,8 +141,17 @@ class ReceiveQueue:
 class Send:
     """A datagram that the adapter has been given. It has a `status` once that is done with it."""
 
-    address_handle: Any
     status: int | None = None
+
+
+@attrs.frozen
+class _Request:
+    """What a slot last sent. pyverbs takes longer to build one than the adapter to send it."""
+
+    target: Target
+    length: int
+    address_handle: Any
+    work_request: Any
 
 
 class SendQueue:
@@ -149,7 +167,14 @@ class SendQueue:
         owner.callback(release, self._memory)
         self._free = list(range(SEND_DEPTH))
         self._posted: dict[int, Send] = {}
+        self._requests: dict[int, _Request] = {}
+        for slot in self._free:
+            owner.callback(self._drop_request, slot)
         owner.callback(self.flush)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._posted
 
     def has_room(self) -> bool:
         return bool(self._free)
@@ -157,17 +182,25 @@ class SendQueue:
     def post(self, qp: Any, target: Target, payload: bytes) -> Send:
         slot, memory = self._free[-1], self._memory
         memory.write(payload, len(payload), slot * LARGEST_DATAGRAM)
-        handle = AH(self._pd, attr=self._address(target))
-        try:
-            piece = SGE(memory.buf + slot * LARGEST_DATAGRAM, len(payload), memory.lkey)
-            with piece, SendWR(slot, num_sge=1, sg=[piece]) as request:
-                request.set_wr_ud(handle, target.qpn, QKEY)
-                qp.post_send(request)
-        except BaseException:
-            release(handle)
-            raise
-        self._posted[self._free.pop()] = send = Send(handle)
+        request = self._requests.get(slot)
+        if request is None or request.target != target or request.length != len(payload):
+            self._drop_request(slot)
+            request = self._requests[slot] = self._build_request(slot, target, len(payload))
+        qp.post_send(request.work_request)
+        self._posted[self._free.pop()] = send = Send()
         return send
+
+    def _build_request(self, slot: int, target: Target, length: int) -> _Request:
+        handle, memory = AH(self._pd, attr=self._address(target)), self._memory
+        with SGE(memory.buf + slot * LARGEST_DATAGRAM, length, memory.lkey) as piece:
+            request = SendWR(slot, num_sge=1, sg=[piece])
+        request.set_wr_ud(handle, target.qpn, QKEY)
+        return _Request(target, length, handle, request)
+
+    def _drop_request(self, slot: int) -> None:
+        if request := self._requests.pop(slot, None):
+            request.work_request.close()
+            release(request.address_handle)
 
     def _address(self, target: Target) -> Any:
         route = None
@@ -206,5 +239,6 @@ class SendQueue:
     def _finish(self, slot: int, status: int) -> None:
         send = self._posted.pop(slot)
         send.status = status
-        release(send.address_handle)
+        if status != SUCCESS:
+            self._drop_request(slot)
         self._free.append(slot)

@@ -68,6 +68,7 @@ class _Exchange:
     tid: int
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     group_joined: Signal = attrs.Factory(Signal)
+    is_pacing: bool = False  # it holds a slot, for the request that it has just sent
     sent: int = 0
     problem: str = ""
 
@@ -87,7 +88,9 @@ class Asker:
         options = place.context.options
         self._slots = trio.Semaphore(options.resolve_depth)
         # Only so many retries queue for a slot, so that new questions keep their share.
-        self._retry_turns = trio.Semaphore(max(1, options.retries))
+        turns = max(1, options.retries)
+        self._retry_turns = trio.Semaphore(turns, max_value=turns)
+        self._nursery: trio.Nursery
         self._line: Line[Question] = Line()
         self._by_tid: dict[int, Question] = {}
         self._tids = itertools.count(place.context.random.getrandbits(63))
@@ -110,8 +113,17 @@ class Asker:
         return tid in self._by_tid
 
     def take_response(self, tid: int, sighting: Sighting) -> None:
-        if tid in self._by_tid:
-            self._finish(self._by_tid[tid], sighting)
+        question = self._by_tid.get(tid)
+        if question is None:
+            return
+        exchange = question.exchange
+        assert exchange
+        no_retry_waits = self._retry_turns.value == self._retry_turns.max_value
+        if exchange.is_pacing and self._line and no_retry_waits:
+            # Passed on directly, the slot is in use two turns of trio's loop sooner.
+            exchange.is_pacing = False
+            self._start_next()
+        self._finish(question, sighting)
 
     def ask_again(self) -> None:
         """We have joined the group, perhaps anew, so earlier requests may have gone nowhere."""
@@ -130,19 +142,22 @@ class Asker:
                 await trio.sleep(PACE)
 
     async def run(self) -> NoReturn:
-        async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as self._nursery:
             while True:
                 await self._refuse_the_hopeless()
                 await self._line.wait()
                 await self._slots.acquire()
-                if not self._line:
+                if self._line:
+                    self._start_next()
+                else:
                     self._slots.release()
-                    continue
-                question = self._line.pop()
-                question.exchange = _Exchange(next(self._tids))
-                self._by_tid[question.exchange.tid] = question
-                nursery.start_soon(self._pursue, question, question.exchange)
         raise AssertionError("unreachable")
+
+    def _start_next(self) -> None:
+        question = self._line.pop()
+        question.exchange = _Exchange(next(self._tids))
+        self._by_tid[question.exchange.tid] = question
+        self._nursery.start_soon(self._pursue, question, question.exchange)
 
     def _finish(self, question: Question, result: Sighting | NotFound) -> None:
         if question.exchange and question.exchange.tid not in self._by_tid:
@@ -155,18 +170,23 @@ class Asker:
     async def _pursue(self, question: Question, exchange: _Exchange) -> None:
         """Starts with a slot."""
         with exchange.scope:
-            async with trio.open_nursery() as race:
-                if question.address.is_ip:
+            if question.address.is_ip:
+                async with trio.open_nursery() as race:
                     race.start_soon(self._ask_the_kernel, question)
-                if self.forbidden:
-                    self._slots.release()
-                    await trio.sleep(_UNICAST_PATIENCE if question.address.is_ip else 0)
-                    story = "asked no peer: the daemon lacks CAP_NET_RAW"
-                    self._finish(question, NotFound(Status.ENODATA, story))
-                    return
-                await self._ask_peers(question, exchange)
-                self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
-                self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
+                    await self._ask_the_fabric(question, exchange)
+            else:  # a nursery would add a tenth to the cost of the lookup
+                await self._ask_the_fabric(question, exchange)
+
+    async def _ask_the_fabric(self, question: Question, exchange: _Exchange) -> None:
+        if self.forbidden:
+            self._slots.release()
+            await trio.sleep(_UNICAST_PATIENCE if question.address.is_ip else 0)
+            story = "asked no peer: the daemon lacks CAP_NET_RAW"
+            self._finish(question, NotFound(Status.ENODATA, story))
+            return
+        await self._ask_peers(question, exchange)
+        self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
+        self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
 
     async def _ask_the_kernel(self, question: Question) -> None:
         place = self._place
@@ -206,6 +226,7 @@ class Asker:
         self, question: Question, exchange: _Exchange, to: Target | None = None
     ) -> None:
         """Send to the group unless told otherwise, and give up the slot once the pace allows."""
+        exchange.is_pacing = True
         try:
             self._unanswered = min(self._unanswered + 1, _HOPELESS_SENDS + 50)
             group = self._groups.base
@@ -220,7 +241,9 @@ class Asker:
                     exchange.problem = str(error)
             await trio.sleep(PACE)
         finally:
-            self._slots.release()
+            if exchange.is_pacing:
+                exchange.is_pacing = False
+                self._slots.release()
 
     def _story(self, question: Question, exchange: _Exchange) -> str:
         group = self._groups.base

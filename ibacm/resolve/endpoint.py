@@ -263,6 +263,9 @@ class Endpoint:
 
     def _hear(self, datagram: Datagram, own_qpn: int) -> None:
         drop, state = self._context.drop, self.place.state
+        is_echo = (datagram.gid, datagram.qpn) == (state.gid, own_qpn)
+        if is_echo and datagram.lid == state.lid and self._context.options.loopback_prot == "local":
+            return  # each of our requests comes back to us, and we know our own addresses
         try:
             message = parse_peer_message(datagram.payload)
             gid = _sender_gid(datagram)
@@ -276,7 +279,6 @@ class Endpoint:
         sighting = Sighting(gid, datagram.lid, datagram.qpn, group)
         is_asked = self.lookups.asker.is_asking(message.tid)
         if isinstance(message, PeerRequest):
-            is_echo = (gid, datagram.qpn) == (state.gid, own_qpn)
             if not is_echo or (message.source in self.addresses and is_asked):
                 self._heard_from(sighting)
                 self._hear_request(message, sighting, Owed(message.tid, datagram.qpn, group.mgid))

@@ -61,7 +61,7 @@ class SaLink:
         self._changed.set()
 
     async def send(self, payload: bytes) -> None:
-        if not self.problem:
+        if not (self.problem or self._opened.is_set()):
             await self._opened.wait()
         if self.problem or not self._state.active:
             raise FabricError(self.problem or "the port is down")
