@@ -116,7 +116,8 @@ class Admission:
         # `accept` would build a socket object, which costs more than all the rest of a request.
         accept: Callable[[], tuple[int, Any]] = listener._accept  # type: ignore[attr-defined]
         clients, most_local = self._clients, self._context.limits.clients
-        for accepted in range(_BATCH):
+        # A listener has one turn in each round of the busy clients, so it grows with the round.
+        for accepted in range(_BATCH + len(clients) // 8):
             if len(clients) >= self._most_descriptors:
                 if not accepted:  # only then do we know that somebody is waiting
                     self._pause("out of descriptors")
