@@ -55,14 +55,23 @@ def hammered(stage):
     yield Line(f"Slowest of {len(names)} cold lookups, under 64 clients", ours, limit(100), c)
 
 
-def burst(stage):
+def by_name(stage):
+    """200 cold lookups at once, of the names of one peer."""
+    count = _burst_size(stage)
+    names = _peer_names(stage, count)
+    yield from _burst(stage, "by name", count, lambda daemon: (names, daemon.host))
+
+
+def by_lid(stage):
     """200 cold lookups at once, in a lab of 200 hosts."""
-    count = max(10, stage.effort.size(200))
-    stage.peer.stop()
-    with open_stage(stage.effort, hosts=count, trace=True) as large:
-        names = _peer_names(large, count)
-        yield from _burst(large, "by name", count, lambda daemon: (names, daemon.host))
+    count = _burst_size(stage)
+    with open_stage(stage.effort, hosts=count) as large:
+        large.peer.start()
         yield from _burst(large, "by LID", count, lambda daemon: (_other_lids(daemon, count), None))
+
+
+def _burst_size(stage):
+    return max(10, stage.effort.size(200))
 
 
 def _other_lids(daemon, hosts):
@@ -76,6 +85,7 @@ def _burst(stage, form, count, requests_of):
         daemon, size = case
         destinations, source = requests_of(daemon)
         _start_cold(stage, daemon)
+        stage.lab.folder.joinpath("trace.jsonl").write_text("")
         packets = Wire(stage.lab)
         seconds = daemon.ask_once(size, destinations[:size], source=source)["seconds"]
         mads, memory = len(packets.sent(daemon.host)), daemon.memory()
@@ -83,6 +93,8 @@ def _burst(stage, form, count, requests_of):
         daemon.stop()
         return seconds, mads, memory
 
+    for daemon in stage.both:
+        daemon.stop()  # or it would spend time on the other's multicast
     cases = (stage.ours, count), (stage.c, count), (stage.ours, count // 10)
     ours, c, tenth = (
         columns(rounds, MILLISECONDS, COUNT, MEGABYTES)

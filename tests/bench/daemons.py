@@ -112,7 +112,8 @@ class Daemon:
     def hammer(self, clients, seconds, destinations, **options):
         """The generator's report. Every client must be served, and every answer be a hit."""
         before = self._counters()
-        report = self.end_load(self.begin_load(clients, seconds, destinations, **options))
+        generator = self.begin_load(clients, seconds, destinations, to_all=True, **options)
+        report = self.end_load(generator)
         require(report["served_clients"] == clients, f"{self} starved clients: {report}")
         if before:
             hits = self._counters().route_cache - before.route_cache

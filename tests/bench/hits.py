@@ -110,7 +110,7 @@ def watched(stage):
 
     def rate(is_watched):
         stage.preload(ours, "metrics_listen 127.0.0.1:9125\n" * is_watched)
-        generator = ours.begin_load(64, seconds, stage.destinations(_lid))
+        generator = ours.begin_load(64, seconds, stage.destinations(_lid), to_all=True)
         if is_watched:
             time.sleep(seconds / 3)
             script = f'{_SCRAPE}; "$0" status'

@@ -20,9 +20,9 @@ def build():
 
 
 def load_command(
-    service, clients, seconds, *destinations, source=None, reconnect=False, once=False
+    service, clients, seconds, *destinations, source=None, reconnect=False, to_all=False, once=False
 ):
-    options = ["-s", source] * bool(source) + ["-r"] * reconnect + ["-1"] * once
+    options = ["-s", source] * bool(source) + ["-r"] * reconnect + ["-a"] * to_all + ["-1"] * once
     return [build(), *options, *map(str, (service, clients, seconds, *destinations))]
 
 

@@ -6,7 +6,7 @@ ROWS = {
     row.__name__: row
     for row in (
         *(hits.clients, hits.forms, hits.reconnect, tools.many, hits.watched, hits.tcp),
-        *(cold.hammered, cold.burst),
+        *(cold.hammered, cold.by_name, cold.by_lid),
         *(sizes.preloaded, sizes.learnt, sizes.routes, sizes.idle),
         *(tools.fleet, tools.start),
     )

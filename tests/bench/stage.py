@@ -23,7 +23,7 @@ class Effort:
 
 
 FULL = Effort(rounds=7, seconds=1.0, shrink=1)
-QUICK = Effort(rounds=1, seconds=0.1, shrink=20)
+QUICK = Effort(rounds=1, seconds=0.05, shrink=100)
 
 
 @attrs.frozen
@@ -66,8 +66,8 @@ class Stage:
 
 
 @contextlib.contextmanager
-def open_stage(effort, hosts=3, trace=False):
-    with Lab("--hosts", str(hosts), trace=trace) as lab, contextlib.ExitStack() as cleanup:
+def open_stage(effort, hosts=3):
+    with Lab("--hosts", str(hosts)) as lab, contextlib.ExitStack() as cleanup:
         make = functools.partial(Daemon, lab)
         daemons = make("host1", OUR_IBACM), make("host2", C_IBACM), make("host3", C_IBACM)
         for daemon in daemons:
