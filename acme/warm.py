@@ -13,9 +13,7 @@ from ibacm.serve.control_protocol import Command
 from libacm import operations
 from libacm.addresses import Address, printable
 from libacm.blocking import run
-from libacm.connection import Connection
-from libacm.queries import Outcome, Query, address_query
-from libacm.steps import Deadline, Steps
+from libacm.queries import address_query
 
 from .control import Control, Failure, NoDaemon
 from .destinations import address_of, as_jobs_ask, read_node_sets, source_of
@@ -62,10 +60,11 @@ def _resolve(
             time.sleep(pause * random.uniform(0.5, 1))  # every node of the job is doing the same
             queries = [address_query(addresses[host], source, 0) for host in waiting]
             try:
-                with progress(len(queries), "warming") as advance:
-                    outcomes = run(client, _resolve_together, queries, advance)
+                run(client, operations.connect)
             except libacm.ServiceError as error:
                 raise NoDaemon(error.strerror) from None
+            with progress(len(queries), "warming") as advance:
+                outcomes = run(client, operations.resolve_all, queries, advance)
             for host, outcome in zip(waiting, outcomes):
                 errors.pop(host, None)
                 if isinstance(outcome, libacm.AcmError):
@@ -74,15 +73,6 @@ def _resolve(
             if not waiting:
                 break
     return errors
-
-
-def _resolve_together(
-    connection: Connection, deadline: Deadline, queries: list[Query], advance: operations.Progress
-) -> Steps[list[Outcome]]:
-    """We know whose daemon it is. Left to find out, the client would wait for one host alone."""
-    yield from connection.open(deadline)
-    connection.pipelines = True
-    return (yield from operations.resolve_all(connection, deadline, queries, advance))
 
 
 def _summarise(hosts: list[str], failed: dict[str, str], seconds: float, as_json: bool) -> None:

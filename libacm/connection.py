@@ -15,14 +15,17 @@ from collections.abc import Callable, Iterator, Sequence
 from . import wire
 from .addresses import Address
 from .dialling import dial
-from .errors import ConnectionLost, ServiceTimeout, nonsense
+from .errors import ConnectionLost, ServiceError, ServiceTimeout, nonsense
 from .queries import STATUS_AT, TID_AT
-from .reports import counters_order
+from .reports import counters_order, counters_request
 from .services import ServiceName
 from .steps import Deadline, Ready, Steps
 from .wire import HEADER, ByteOrder, Opcode, Status
 
 WINDOW = 256
+# How long a list waits behind one request before we ask whether it has to, and how long we ask.
+_PROBE_AFTER = 0.05
+_PROBE_TIMEOUT = 2.0
 
 _SIZE = HEADER.size
 # The C daemon marks some refusals as replies, but never these outcomes of a lookup.
@@ -48,8 +51,8 @@ def split_replies(buffer: bytearray, opcode: int) -> Iterator[bytes]:
         yield reply
 
 
-def _shows_pipelining(request: bytes, reply: bytes) -> bool:
-    if reply[1] != Opcode.RESOLVE | wire.REPLY or reply[STATUS_AT] not in _LOOKUP_OUTCOMES:
+def _is_lookup_outcome(request: bytes, reply: bytes) -> bool:
+    if request[1] != Opcode.RESOLVE or reply[STATUS_AT] not in _LOOKUP_OUTCOMES:
         return False
     return not int.from_bytes(request[_SIZE : _SIZE + 4], sys.byteorder) & wire.QUERY_SA
 
@@ -64,7 +67,7 @@ class Connection:
         self._answered = 0
         self.service_name = ""
         # What has been learnt about the daemon at the other end:
-        self.pipelines = False
+        self._pipelines: bool | None = None
         self._hung_up_on_pipelining = False
         self.borrowed_source: Address | None = None
         self.counter_order: ByteOrder = "big"
@@ -78,20 +81,26 @@ class Connection:
     def close(self) -> None:
         """Without shutdown(), which would cut off a process that shares the socket by fork()."""
         sock, self._socket = self._socket, None
-        self.pipelines, self.borrowed_source = False, None
+        self._pipelines = self.borrowed_source = None
         if sock is not None:
             sock.close()
 
     def ask(self, request: bytes, deadline: Deadline) -> Steps[bytes]:
         replies: dict[int, bytes] = {}
-        yield from self.exchange([request], replies.__setitem__, deadline)
+        yield from self.exchange([request], deque([0]), replies.__setitem__, deadline)
         return replies[0]
 
     def exchange(
-        self, requests: Sequence[bytes], deliver: Callable[[int, bytes], None], deadline: Deadline
+        self,
+        requests: Sequence[bytes],
+        unsent: deque[int],
+        deliver: Callable[[int, bytes], None],
+        deadline: Deadline,
     ) -> Steps[None]:
-        """Send requests of one opcode, and `deliver(index, reply)` as each is answered."""
-        unsent = deque(range(len(requests)))
+        """Send requests of one opcode, and `deliver(index, reply)` as each is answered.
+
+        `unsent` holds the indexes of those to send. `deliver` may withdraw some from it.
+        """
         while unsent:
             was_open, answered = self._socket is not None, self._answered
             in_flight: dict[bytes, int] = {}
@@ -130,7 +139,7 @@ class Connection:
         opcode = requests[0][1]
         outgoing, incoming = bytearray(), bytearray()
         while unsent or in_flight:
-            room = (WINDOW if self.pipelines else 1) - len(in_flight)
+            room = (WINDOW if self._pipelines else 1) - len(in_flight)
             for _ in range(min(room, len(unsent))):
                 index = unsent.popleft()
                 self._tid += 1
@@ -145,7 +154,10 @@ class Connection:
             stuck = bool(outgoing) and len(outgoing) > sum(
                 len(requests[index]) for index in list(in_flight.values())[1:]
             )
-            yield Ready(sock, stuck, deadline.left())
+            may_probe = bool(unsent) and self._pipelines is None
+            yield Ready(
+                sock, stuck, (deadline.within(_PROBE_AFTER) if may_probe else deadline).left()
+            )
 
             answered = self._answered
             if not _receive(sock, incoming):
@@ -155,14 +167,38 @@ class Connection:
                 if found is None:
                     raise nonsense("it answers no request")
                 self._answered += 1
-                if not (self.pipelines or self._hung_up_on_pipelining):
-                    self.pipelines = _shows_pipelining(requests[found], reply)
+                if not self._pipelines:
+                    self._learn_from(requests[found], reply)
                 deliver(found, reply)
-            if self._answered == answered and not deadline.left():
-                raise no_answer(self.service_name, deadline)
+            if self._answered == answered:
+                if not deadline.left():
+                    raise _no_answer(self.service_name, deadline)
+                if may_probe:
+                    self._pipelines = yield from self._probe(deadline.within(_PROBE_TIMEOUT))
         if incoming:
             self.close()  # whatever trails the last reply must not open the next one
         return True
+
+    def _learn_from(self, request: bytes, reply: bytes) -> None:
+        if not self._hung_up_on_pipelining and _is_lookup_outcome(request, reply):
+            self._pipelines = bool(reply[1] & wire.REPLY)
+
+    def _probe(self, deadline: Deadline) -> Steps[bool]:
+        """Pipeline two queries that are not counted, on a connection that may be lost."""
+        spare = Connection(self._service)
+        spare._pipelines = True
+        requests = [counters_request(0)] * 2
+        try:
+            sock = yield from spare.open(deadline)
+            return (
+                yield from spare._converse(
+                    sock, requests, deque([0, 1]), {}, lambda *_: None, deadline
+                )
+            )
+        except ServiceError:
+            return False
+        finally:
+            spare.close()
 
 
 def _send(sock: socket.socket, buffer: bytearray) -> bool:
@@ -184,7 +220,7 @@ def _receive(sock: socket.socket, buffer: bytearray) -> bool:
     return bool(data)
 
 
-def no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:
+def _no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:
     return ServiceTimeout(
         errno.ETIMEDOUT,
         f"no answer from {service_name} in {deadline.timeout:g} s; "

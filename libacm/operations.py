@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import cast
 
 from . import reports
-from .addresses import Address
+from .addresses import Address, Lid
 from .connection import Connection
 from .errors import AcmError, ConnectionLost, ServiceError, refusal
 from .path import PathRecord
@@ -54,12 +55,8 @@ def resolve_all(
             settle(index, query)
         else:
             batch.append((index, query))
-    # Learn from one name whether this daemon wants a source, not from the refusal of them all.
-    names = (place for place, (_, query) in enumerate(batch, 1) if query.lacks_source)
-    probed = 0 if connection.pipelines else next(names, 0)
     try:
-        yield from _resolve_batch(connection, deadline, batch[:probed], settle)
-        yield from _resolve_batch(connection, deadline, batch[probed:], settle)
+        yield from _resolve_batch(connection, deadline, batch, settle)
     except ServiceError as error:
         for index, _ in batch:
             if outcomes[index] is None:
@@ -79,6 +76,8 @@ def _resolve_batch(
     # A source borrowed earlier may have been taken from the daemon since.
     needs_source = Status.ESRCADDR if source else Status.EDESTTYPE
     refused: list[tuple[int, bytes]] = []
+    unsent = deque(range(len(batch)))
+    postponed: list[int] = []
 
     def request(query: Query) -> bytes:
         if source and query.lacks_source:
@@ -89,13 +88,17 @@ def _resolve_batch(
         index, query = batch[place]
         if reply[STATUS_AT] == needs_source and query.lacks_source and not final:
             refused.append((place, reply))
+            # One refusal teaches us enough, and each counts as an error in the daemon.
+            postponed.extend(unsent)
+            unsent.clear()
             return
         outcome = read_outcome(query, reply)
         if source and query.lacks_source and isinstance(outcome, Answer):
             outcome = Answer(outcome.path, source)
         settle(index, outcome)
 
-    yield from connection.exchange([request(query) for _, query in batch], deliver, deadline)
+    requests = [request(query) for _, query in batch]
+    yield from connection.exchange(requests, unsent, deliver, deadline)
     if not refused:
         return
     try:
@@ -105,11 +108,12 @@ def _resolve_batch(
     except ConnectionLost:  # a daemon of 2011 has no endpoint query
         connection.borrowed_source = None
     if connection.borrowed_source:
-        again = [batch[place] for place, _ in refused]
-        yield from _resolve_batch(connection, deadline, again, settle, may_borrow=False)
+        postponed[:0] = [place for place, _ in refused]
     else:
         for place, reply in refused:
             deliver(place, reply, final=True)
+    again = [batch[place] for place in postponed]
+    yield from _resolve_batch(connection, deadline, again, settle, may_borrow=False)
 
 
 def paths_of(outcomes: list[Outcome]) -> list[PathRecord | AcmError]:
@@ -118,7 +122,8 @@ def paths_of(outcomes: list[Outcome]) -> list[PathRecord | AcmError]:
 
 def perf(connection: Connection, deadline: Deadline, which: object) -> Steps[Counters]:
     """The totals for 0, else the counters of the endpoint with that number or address."""
-    chosen = which if isinstance(which, int) else to_address(which)
+    is_number = isinstance(which, int) and not isinstance(which, (Lid, bool))
+    chosen = cast(int, which) if is_number else to_address(which)
     if chosen == 0:
         reply = yield from _ask_totals(connection, deadline)
     else:

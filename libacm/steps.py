@@ -61,6 +61,10 @@ class Deadline:
         """Seconds, never negative, and at most a day, since poll() and locks have limits."""
         return max(0.0, min(self._end - self._clock(), 86400.0))
 
+    def within(self, seconds: float) -> Deadline:
+        """This deadline, or an earlier one if it is more than `seconds` away."""
+        return Deadline(min(seconds, self.left()), self._clock)
+
     def share(self, parts: int) -> Deadline:
         """An earlier deadline, so that the first of several attempts leaves time for the rest."""
         return Deadline((self._end - self._clock()) / parts, self._clock)

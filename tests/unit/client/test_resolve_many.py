@@ -1,16 +1,23 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
 import trio.testing
 
 import libacm
-from libacm import Gid, Lid, PathRecord, dialling
-from tests.fake_daemons import RESOLVE, CDaemon, Daemon, Daemon2011, Scripted, hang
+from libacm import Gid, Lid, PathRecord, connection, dialling
+from tests.fake_daemons import HELD_LID, RESOLVE, CDaemon, Daemon, Daemon2011, Scripted, hang
 from tests.waiting import wait_for
 
 NAMES = [f"host{number}" for number in range(1000)]
 LIDS = list(range(10, 1010))
+
+
+@pytest.fixture
+def no_probe(monkeypatch):
+    """On a busy machine any first answer may be slow, and the probe would spoil the counts."""
+    monkeypatch.setattr(connection, "_PROBE_AFTER", 600)
 
 
 def summary(outcomes):
@@ -38,14 +45,14 @@ def test_an_outcome_for_each_destination_in_order(start, client, kind):
     assert acm.resolve_many([]) == []
 
 
-def test_pipelines_to_ours(start, client):
+def test_pipelines_to_ours(start, client, no_probe):
     daemon = start(Daemon())
     assert summary(client(daemon).resolve_many(NAMES)) == LIDS
     assert daemon.most_at_once > 100
     assert (len(daemon.requests), len(daemon.connections)) == (1000, 1)
 
 
-def test_one_at_a_time_to_c_whatever_else_had_the_reply_bit(start, client):
+def test_one_at_a_time_to_c_whatever_else_had_the_reply_bit(start, client, no_probe):
     daemon = start(CDaemon())
     acm = client(daemon)
     acm.query_sa(PathRecord(dlid=12))
@@ -57,12 +64,44 @@ def test_one_at_a_time_to_c_whatever_else_had_the_reply_bit(start, client):
     assert sum(request[1] == RESOLVE for request in daemon.requests) == 1001  # one refusal
 
 
-def test_one_at_a_time_after_2011_hangs_up(start, client):
+def test_one_at_a_time_after_2011_hangs_up(start, client, no_probe):
     daemon = start(Daemon2011())
     acm = client(daemon)
     for _ in range(2):
         assert summary(acm.resolve_many(NAMES[:300], source="host1")) == LIDS[:300]
     assert daemon.hang_ups == 1
+
+
+def test_a_silent_first_destination_holds_up_no_other(start, client, monkeypatch):
+    monkeypatch.setattr(connection, "_PROBE_TIMEOUT", 600)
+    daemon, ticks = start(Daemon()), []
+
+    def release_after_the_others():
+        ticks.append(1)
+        if len(ticks) == len(NAMES):
+            daemon.release()
+
+    outcomes = client(daemon).resolve_many(["held", *NAMES], progress=release_after_the_others)
+    assert summary(outcomes) == [HELD_LID, *LIDS]
+    assert sum(request[1] == RESOLVE for request in daemon.requests) == 1001
+    wait_for(lambda: daemon.open_connections() == 1)
+
+
+@pytest.mark.parametrize("kind", [CDaemon, Daemon2011])
+def test_older_daemons_hang_up_on_the_probe_alone(start, client, kind):
+    daemon = start(kind())
+    with ThreadPoolExecutor() as threads:
+        outcomes = threads.submit(client(daemon).resolve_many, ["held", *NAMES[:2]], "host1")
+        wait_for(lambda: daemon.hang_ups and daemon.held and daemon.open_connections() == 1)
+        assert len(daemon.requests) == 1
+        daemon.release()
+        assert summary(outcomes.result()) == [HELD_LID, *LIDS[:2]]
+    assert daemon.hang_ups == (1 if kind is CDaemon else 2)  # 2011's reply bit is tried once
+
+
+def test_without_a_source_to_borrow_the_rest_of_the_list_is_still_asked(start, client):
+    outcomes = client(start(Daemon2011())).resolve_many(["host2", "192.0.2.3", "host4"])
+    assert summary(outcomes) == [libacm.InvalidRequest, 13, libacm.InvalidRequest]
 
 
 def test_no_deadlock_with_the_smallest_socket_buffers(start, client, run_folder, monkeypatch):
@@ -97,7 +136,7 @@ def test_without_a_daemon_each_destination_gets_the_error(client, run_folder):
 async def test_a_hanging_daemon_costs_one_time_out(start, autojump_clock, run_folder):
     async with libacm.aio.connect(start(Scripted(hang, run_folder / "s")).service, 5) as acm:
         assert summary(await acm.resolve_many(NAMES)) == [libacm.ServiceTimeout] * 1000
-    assert trio.current_time() == 5
+    assert trio.current_time() == pytest.approx(5)
 
 
 async def test_the_time_out_is_for_lack_of_progress(start, mock_clock):
