@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
@@ -53,6 +54,11 @@ def load_config(
         return found
 
     options = read(options_path, read_options, optional=True) or Options()
+    problems += [
+        Problem(options_path, 0, f"the folder of {options.line(name)} does not exist")
+        for name in ("log_file", "lock_file")
+        if lacks_folder(getattr(options, name))
+    ]
     allow_ips = options.support_ips_in_addr_cfg
     addresses = read(address_path, lambda report: read_addresses(report, allow_ips), optional=True)
     hosts = None
@@ -62,3 +68,11 @@ def load_config(
         # Each port reads its own block later; here it is enough that the file can be read.
         next(read_chunks(options.route_data_file, MAX_ROUTE_FILE_SIZE), None)
     return Config(options, addresses, hosts or (), tuple(problems), tuple(files))
+
+
+def lacks_folder(path: str) -> bool:
+    try:
+        os.stat(os.path.join(os.path.dirname(path), "."))
+    except OSError as error:
+        return not isinstance(error, PermissionError)  # `acme check` may see less than the daemon
+    return False

@@ -15,7 +15,7 @@ import trio
 
 from ibacm import __version__
 from ibacm.config.lines import ConfigError
-from ibacm.config.load import Config, load_config
+from ibacm.config.load import Config, lacks_folder, load_config
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE, Options
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.interface import Fabric, FabricError
@@ -46,7 +46,11 @@ class ConfigFiles:
 
     def reload(self, running: Config) -> Config:
         """Raises `ConfigError` if a file cannot be read, or is gone."""
-        return load_config(*self._paths(), strict=True, required=[*self._named(), *running.files])
+        config = load_config(*self._paths(), strict=True, required=[*self._named(), *running.files])
+        if lacks_folder(config.options.log_file):  # the log stays where it is, SIGHUP or not
+            options = attrs.evolve(config.options, log_file=running.options.log_file)
+            return attrs.evolve(config, options=options)
+        return config
 
     def _named(self) -> list[str]:
         return [path for path in (self.options, self.addresses) if path]

@@ -91,6 +91,15 @@ def test_check_misses_a_file_that_was_named(capsys):
     assert capsys.readouterr().out == "absent:0: cannot be read: No such file or directory\n"
 
 
+def test_check_misses_the_folder_of_the_log_and_of_the_lock(tmp_path, capsys):
+    (tmp_path / "opts").write_text("log_file absent/log\nlock_file opts/pid\n")
+    assert cli.main(["check", "-O", "opts", "-A", "/dev/null"]) == 1
+    assert capsys.readouterr().out == (
+        "opts:0: the folder of log_file absent/log does not exist\n"
+        "opts:0: the folder of lock_file opts/pid does not exist\n"
+    )
+
+
 def test_check_has_help_with_an_example(capsys):
     with pytest.raises(SystemExit):
         cli.main(["check", "--help"])

@@ -98,3 +98,13 @@ def test_a_named_file_that_never_was_there_fails_a_reload(tmp_path):
     running = files.load()
     with pytest.raises(ConfigError, match="mistyped:0: cannot be read"):
         files.reload(running)
+
+
+def test_a_reload_keeps_the_log_if_the_new_one_has_no_folder(tmp_path):
+    files = ConfigFiles(str(tmp_path / "opts"), os.devnull)
+    (tmp_path / "opts").write_text("log_file stderr\n")
+    running = files.load()
+    (tmp_path / "opts").write_text(f"log_file {tmp_path}/absent/log\nretries 7\n")
+    config = files.reload(running)
+    assert (config.options.log_file, config.options.retries) == ("stderr", 7)
+    assert "absent/log does not exist" in str(*config.problems)
