@@ -59,6 +59,7 @@ class Devices:
         self._interface_addresses: list[InterfaceAddress] = []
         self._look_again = Signal()
         self._lack = ""
+        self._absent_ports: set[tuple[str, int]] = set()
         self.endpoints: list[Endpoint] = []
 
     @property
@@ -88,6 +89,7 @@ class Devices:
         if changed:
             self._on_change()
         self._say_what_is_missing()
+        self._say_which_ports_are_absent(lines)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
         """Has started once the preloads are in and the groups have had a moment to be joined."""
@@ -282,3 +284,21 @@ class Devices:
         if lack and lack != self._lack:
             self._context.report(lack)
         self._lack = lack
+
+    def _say_which_ports_are_absent(self, lines: tuple[AddressLine, ...]) -> None:
+        """While IPoIB's addresses make endpoints, nothing else shows a mistyped device."""
+        port_counts = {
+            name: math.inf if adapter.problem else adapter.port_count
+            for adapter in self._adapters.values()
+            for name in (*adapter.former_names, adapter.name.lower())
+        }
+        absent = {
+            (line.device, line.port)
+            for line in lines
+            if port_counts and line.port > port_counts.get(line.device.lower(), 0)
+        }
+        for device, port in sorted(absent - self._absent_ports):
+            self._context.report(
+                f"the address file names {device} port {port}, which is not there; waiting for it"
+            )
+        self._absent_ports = absent

@@ -162,6 +162,17 @@ async def test_a_device_that_comes_later_gets_its_endpoints(autojump_clock, clus
     assert (await host1.path("host2")).slid == (await host2.path("late")).dlid == 21
 
 
+async def test_an_address_on_an_absent_port_gets_one_warning(autojump_clock, cluster):
+    lines = named("a", device="IBSIM0") + named("b", "c", device="mlx5_0") + named("d", port=2)
+    host1 = await cluster.add().start(addresses=lines)
+    host1.change()
+    await trio.sleep(1)
+    assert [line.partition(",")[0] for line in host1.log.lines("the address file")] == [
+        "the address file names ibsim0 port 2",
+        "the address file names mlx5_0 port 1",
+    ]
+
+
 async def test_a_device_that_goes_is_closed_at_once_and_disturbs_no_other(autojump_clock, cluster):
     host1 = cluster.add()
     doomed = add_device(host1, "doomed", 21)
