@@ -1,0 +1,123 @@
+"""The installed units, sandbox and all, under a real systemd in a PID namespace of its own."""
+
+import os
+import re
+import shutil
+import socket
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import libacm
+from ibacm.service.install import install_files
+from ibacm.service.sandbox import hidden_programs
+from ibacm.service.units import Programs
+from tests.guest.inside.system import PATIENCE
+from tests.lab.driver import OUR_ACME, OUR_IBACM
+from tests.waiting import wait_for
+
+PROGRAMS = Programs(Path(OUR_IBACM), Path(OUR_ACME))
+SITE, PACKAGED = "etc/systemd/system", "lib/systemd/system"
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A node with the distribution's units and an override of its own, and then ours installed."""
+    (tmp_path / PACKAGED).mkdir(parents=True)
+    for name in "ibacm.service", "ibacm.socket":
+        shutil.copy(f"/{PACKAGED}/{name}", tmp_path / PACKAGED)
+    for name in "default", "sysinit", "basic":
+        (tmp_path / PACKAGED / f"{name}.target").write_text("[Unit]\nDefaultDependencies=no\n")
+    (tmp_path / SITE / "ibacm.service.d").mkdir(parents=True)
+    (tmp_path / SITE / "ibacm.service.d/override.conf").write_text(f"""\
+[Service]
+ExecStart=
+ExecStart=/usr/sbin/ibacm --systemd -O {tmp_path}/opts
+StandardOutput=append:{tmp_path}/journal
+TimeoutSec={2 * PATIENCE}
+ProtectHome={"read-only" if hidden_programs(PROGRAMS) else "yes"}
+""")
+    install_files(str(tmp_path), PROGRAMS)
+    return tmp_path
+
+
+@pytest.fixture
+def systemctl(root):
+    environment = {
+        "PATH": os.environ["PATH"],
+        "container": "other",
+        "SYSTEMD_UNIT_PATH": f"{root / SITE}:{root / PACKAGED}",
+        "SYSTEMD_GENERATOR_PATH": "/nonexistent",
+    }
+    command = "unshare --pid --mount-proc --cgroup --uts --kill-child /lib/systemd/systemd --system"
+    with subprocess.Popen(command.split(), env=environment) as unshare:
+
+        def run(*words):
+            namespaces = f"/proc/{unshare.pid}/ns"
+            enter = "nsenter", f"--pid={namespaces}/pid_for_children", f"--mount={namespaces}/mnt"
+            return subprocess.run([*enter, "systemctl", *words], stdout=subprocess.PIPE, text=True)
+
+        try:
+            wait_for(Path("/run/systemd/private").exists, PATIENCE)
+            yield run
+        finally:
+            unshare.kill()
+            shutil.rmtree("/run/systemd", ignore_errors=True)
+            for name in "journal", "log":
+                print((root / name).read_text() if (root / name).exists() else f"no {name}")
+
+
+def daemons_status():
+    """The PID in its lock file is that of another namespace."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect("/run/ibacm-control.sock")
+        (pid,) = struct.unpack("i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+    return dict(re.findall(r"(\w+):\s+(.*)", Path(f"/proc/{pid}/status").read_text()))
+
+
+def test_the_service_starts_reloads_and_stops_in_its_sandbox(root, systemctl):
+    options, log = root / "opts", root / "log"
+    options.write_text(f"log_file {log}\n")
+    assert systemctl("start", "ibacm.service").returncode == 0
+    with libacm.connect("/run/ibacm.sock", PATIENCE) as client:
+        status = daemons_status()
+        assert (status["CapEff"], status["Seccomp"]) == ("0000000000007000", "2")
+
+        options.write_text(f"log_file {log}\nretries 7\n")
+        assert systemctl("reload", "ibacm.service").returncode == 0
+        assert "now in force: retries 7" in (root / "journal").read_text()
+
+        options.unlink()
+        assert systemctl("reload", "ibacm.service").returncode != 0
+        assert "nothing has changed" in (root / "journal").read_text()
+        assert client.perf().resolve == 0
+
+    assert systemctl("stop", "ibacm.service").returncode == 0
+    assert systemctl("show", "-P", "ExecMainStatus", "ibacm.service").stdout == "0\n"
+    assert sorted(Path("/run").glob("ibacm*.sock")) == [
+        Path("/run/ibacm-unix.sock"),
+        Path("/run/ibacm.sock"),
+    ]
+    assert systemctl("stop", "ibacm.socket").returncode == 0
+    # Soft-RoCE was opened and the kernel's socket taken without complaint.
+    complaints = re.findall(r"(?m)^\S+ (?:warning|error): (\w+ \w+)", log.read_text())
+    assert complaints == ["no InfiniBand", "not reloaded"]
+
+
+def test_a_sites_own_command_runs_and_a_lost_socket_file_is_made_again(root, systemctl):
+    (root / "opts").write_text(f"log_file {root}/log\n")
+    command = f"ExecStartPre=/bin/chown nobody {root}/opts"  # which the sandbox would forbid
+    (root / SITE / "ibacm.service.d/pre.conf").write_text(f"[Service]\n{command}\n")
+    install_files(str(root), PROGRAMS)
+    assert systemctl("daemon-reload").returncode == 0
+    assert systemctl("start", "ibacm.socket").returncode == 0
+    for name in "ibacm-unix.sock", "ibacm.sock":  # as a daemon that was run by hand leaves it
+        Path("/run", name).unlink()
+
+    assert systemctl("start", "ibacm.service").returncode == 0
+    assert daemons_status()["CapEff"] == "0000000000007000"
+    with libacm.connect("/run/ibacm.sock", PATIENCE) as client:
+        assert client.perf().resolve == 0
+    assert systemctl("stop", "ibacm.socket", "ibacm.service").returncode == 0
