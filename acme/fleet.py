@@ -51,11 +51,10 @@ def _record(sample: Sample) -> dict[str, object]:
 
 
 def _exposition(samples: list[Sample]) -> str:
-    from prometheus_client import CollectorRegistry, generate_latest
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-    from prometheus_client.registry import Collector
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     from ibacm.counter_names import COUNTER_METRICS
+    from ibacm.serve.metrics import exposition
 
     up = GaugeMetricFamily("ibacm_up", "Whether the host's daemon answered.", labels=["host"])
     counters = [CounterMetricFamily(*metric, labels=["host"]) for metric in COUNTER_METRICS]
@@ -64,11 +63,4 @@ def _exposition(samples: list[Sample]) -> str:
         up.add_metric([host], sample.error is None)
         for family, count in zip(counters, sample.counters or ()):
             family.add_metric([host], count)
-
-    class Fleet(Collector):
-        def collect(self) -> list[Metric]:
-            return [up, *counters]
-
-    registry = CollectorRegistry()
-    registry.register(Fleet())
-    return generate_latest(registry).decode()
+    return exposition([up, *counters]).decode()

@@ -58,6 +58,10 @@ def poll(hosts: Sequence[str | None], timeout: float) -> list[Sample]:
         async with trio.open_nursery() as nursery:
             for _ in range(workers):
                 nursery.start_soon(work)
+                # Or the first hosts' time would run out while we start on thousands of others.
+                await trio.lowlevel.checkpoint()
+                if not waiting:
+                    break
 
     trio.run(ask_all, min(len(waiting), _descriptors_to_spend(), _MOST_AT_ONCE))
     return [samples[host] for host in hosts]

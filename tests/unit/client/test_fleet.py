@@ -9,8 +9,9 @@ import sys
 import threading
 
 import pytest
+import trio
 
-from ib_acme import watch
+from ib_acme import polling, watch
 from ib_acme.hostlist import read_hosts
 from ib_acme.polling import Sample
 from libacm import Counters
@@ -71,6 +72,20 @@ def test_names_are_looked_up_and_hosts_asked_all_at_once(acme, start, dns):
     dns.update({f"node{number}": together for number in range(100)})
     status, output, _ = acme("-P", f"node[0-99]:{start(Together()).port}", "--timeout", 60)
     assert (status, output.count(COUNTS)) == (0, 100)
+
+
+def test_a_host_does_not_spend_its_time_waiting_for_the_others_to_start(monkeypatch):
+    started = []
+
+    async def sample(host, timeout):
+        started.append(host)
+        before = len(started)
+        for _ in "connect", "answer":
+            await trio.lowlevel.checkpoint()
+        return len(started) - before
+
+    monkeypatch.setattr(polling, "_sample", sample)
+    assert max(polling.poll([f"node{number}" for number in range(500)], 5)) < 250
 
 
 def test_more_hosts_than_descriptors(start, run_folder):
