@@ -99,6 +99,10 @@ def _explain(service: Service, cause: OSError) -> ServiceError:
     number = cause.errno or errno.ENAMETOOLONG  # Python gives an overlong socket path no errno
     if isinstance(cause, socket.gaierror):
         number, advice = errno.EHOSTUNREACH, "check the spelling of the host"
+    elif number == errno.EMFILE:
+        advice = "close some files or clients, or raise `ulimit -n`"
+    elif number == errno.EACCES and service.port is None:
+        advice = "check the permissions of the socket and its folders"
     elif service.port is None:
         advice = "is ibacm running? `ibacm --simulate 2` stands in where there is no InfiniBand"
     elif number == errno.ECONNREFUSED:

@@ -53,11 +53,15 @@ Outcome = Union[Answer, AcmError]
 def to_address(value: Any) -> Address:
     try:
         if isinstance(value, str):
+            if "%" in value and _has_zone(value):
+                raise ValueError(
+                    f"the daemon takes no zone, as in {value!r}; give a source instead"
+                )
             return Address.of(value)
         if isinstance(value, Address):
             return value
         if isinstance(value, (IPv4Address, IPv6Address)):
-            return Address.of(str(value))
+            return to_address(str(value).partition("/")[0])  # an interface has a prefix length
         if not isinstance(value, bool):
             return Address.of(operator.index(value))
     except ValueError as error:
@@ -65,6 +69,10 @@ def to_address(value: Any) -> Address:
     except TypeError:
         pass
     raise bad_argument(f"an address is a name, an IP address, a Lid or a Gid, not {value!r}")
+
+
+def _has_zone(text: str) -> bool:
+    return text[0] != "%" and Address.of(text.partition("%")[0]).type is AddressType.IPV6
 
 
 def to_source(value: object) -> Address | None:

@@ -107,6 +107,9 @@ def test_each_status_has_the_errno_of_the_c_library(start, client, status, kind,
         lambda acm: acm.perf(256),
         lambda acm: acm.perf(-1),
         lambda acm: acm.perf(1.0),
+        lambda acm: acm.perf(True),
+        lambda acm: acm.resolve("fe80::1%ib0"),
+        lambda acm: acm.resolve(ipaddress.ip_address("fe80::1%ib0")),
     ],
 )
 def test_bad_arguments_are_acm_errors_and_send_nothing(start, client, call):
@@ -156,6 +159,15 @@ def test_endpoints_and_their_counters(start, client, kind):
     for missing in 3, "nobody":
         with pytest.raises(libacm.BadSource, match=f"endpoint {missing}"):
             acm.perf(missing)
+
+
+def test_a_lid_is_not_an_endpoints_number(start, client):
+    with pytest.raises(libacm.BadSource):
+        client(start(Daemon())).perf(Lid(1))
+
+
+def test_an_interface_stands_for_its_address(start, client):
+    assert client(start(Daemon())).resolve(ipaddress.ip_interface("192.0.2.3/24")).dlid == 13
 
 
 def test_an_endpoint_of_a_thousand_addresses(start, client):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import libacm
-from libacm import PathRecord
+from libacm import PathRecord, dialling
 from libacm.services import parse_service
 from tests.fake_daemons import CDaemon, Daemon, refusing_port
 
@@ -131,3 +131,15 @@ def test_to_ah_attr_names_the_package_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyverbs.addr", None)
     with pytest.raises(libacm.AcmError, match="python3-pyverbs"):
         PathRecord(dlid=12).to_ah_attr(1)
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"), [(errno.EMFILE, "ulimit -n"), (errno.EACCES, "permissions")]
+)
+def test_trouble_at_our_end_is_not_blamed_on_the_daemon(monkeypatch, run_folder, number, advice):
+    def refuse(family):
+        raise OSError(number, "refused")
+
+    monkeypatch.setattr(dialling.socket, "socket", refuse)
+    with pytest.raises(libacm.ServiceUnavailable, match=advice):
+        libacm.connect(run_folder / "s")
