@@ -6,17 +6,18 @@ import argparse
 import contextlib
 import fnmatch
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ibacm.serve import control_protocol
 from ibacm.serve.control_protocol import Command, Document, Row
-from libacm.addresses import Address, AddressType, printable
+from libacm.addresses import Address, AddressType, Gid, printable
 from libacm.path import PathRecord
 from libacm.wire import Status
 
 from .control import Control, Exit, Failure
 from .destinations import addresses_for
 from .nodeset import expand
+from .operands import guess
 from .resolve import path_record
 from .terminal import Style, paint, print_json, table
 from .words import duration
@@ -33,15 +34,21 @@ _ERRORS: dict[int, str] = {Status.ENODATA: "no path", Status.ETIMEDOUT: "timed o
 _NODE_SET = re.compile(r",|\[[0-9]{2,}-|-[0-9]{2,}\]")
 _WILDCARD = re.compile(r"[*?\[]")
 
+_Wanted = Callable[[Address, Row], bool]
+
+
+def _everything(address: Address, row: Row) -> bool:
+    return True
+
 
 def fetch_entries(control: Control, addresses: Sequence[Address] = ()) -> list[Document]:
-    return _decode(control.ask_in_parts(Command.LIST, addresses)[:-1], lambda _: True)
+    return _decode(control.ask_in_parts(Command.LIST, addresses)[:-1], _everything)
 
 
 def list_entries(control: Control, arguments: argparse.Namespace) -> int:
     # The pattern is applied here, so that a costly one costs only its owner.
     parts = control.ask_in_parts(Command.LIST)[:-1]
-    wanted = _matcher(arguments.glob, control) if arguments.glob else lambda _: True
+    wanted = _matcher(arguments.glob, control) if arguments.glob else _everything
     entries = _decode(parts, wanted)
     if arguments.json:
         print_json(entries)
@@ -54,7 +61,7 @@ def list_entries(control: Control, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _matcher(glob: str, control: Control) -> Callable[[Address], bool]:
+def _matcher(glob: str, control: Control) -> _Wanted:
     patterns = [glob]
     if _NODE_SET.search(glob):
         with contextlib.suppress(ValueError):
@@ -65,13 +72,34 @@ def _matcher(glob: str, control: Control) -> Callable[[Address], bool]:
         expression = re.compile("|".join(wild) or "(?!)", re.IGNORECASE)
     except re.error as error:  # a range such as [z-a], before Python 3.10
         raise Failure(f"{glob!r} is not a pattern: {error.msg}", Exit.USAGE) from None
-    exact = set()
-    with contextlib.suppress(Failure):  # what is no address is in no cache
-        exact = set(addresses_for(plain, control))
-    return lambda address: address in exact or bool(expression.match(str(address)))
+    exact = set(addresses_for(list(filter(_is_address, plain)), control))
+    names_ports = any(address.is_port_address for address in exact)
+
+    def wanted(address: Address, row: Row) -> bool:
+        if address in exact or expression.match(str(address)):
+            return True
+        return names_ports and not exact.isdisjoint(_leads_to(row))
+
+    return wanted
 
 
-def _decode(parts: Sequence[Document], wanted: Callable[[Address], bool]) -> list[Document]:
+def _is_address(text: str) -> bool:
+    """What is no address is in no cache."""
+    try:
+        guess(text).address()
+    except ValueError:
+        return False
+    return True
+
+
+def _leads_to(row: Row) -> Iterator[Address]:
+    if row.gid:
+        yield Address.of(Gid(row.gid))
+    if row.path:
+        yield Address.of(PathRecord.from_bytes(bytes.fromhex(row.path)).dlid)
+
+
+def _decode(parts: Sequence[Document], wanted: _Wanted) -> list[Document]:
     """In the daemon's order of endpoints, and within each as people sort."""
     places: dict[str, int] = {}
     found = []
@@ -79,7 +107,7 @@ def _decode(parts: Sequence[Document], wanted: Callable[[Address], bool]) -> lis
         place = places.setdefault(_place(part["endpoint"]), len(places))
         for row in map(Row._make, part["entries"]):
             address = control_protocol.address_of(row.key)
-            if wanted(address):
+            if wanted(address, row):
                 found.append(((place, *_rank(address)), _entry(address, row, part["endpoint"])))
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 

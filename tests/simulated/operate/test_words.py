@@ -144,6 +144,9 @@ async def test_list_takes_a_pattern_a_node_set_or_a_name_with_an_ip(desk, name_s
         "node[9-11]": ["node9", "node10", "node11"],
         "host?,*db8*": ["host1", "2001:db8::1"],
         "login": ["192.0.2.1"],
+        "11": ["host1", "192.0.2.1", "2001:db8::1"],
+        "fe80::200:0:0:101": ["host1", "192.0.2.1", "2001:db8::1"],
+        "99999,node2": ["node2"],
         "node[": [],
         "x" * 100: [],
     }.items():
