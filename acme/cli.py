@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import os
 import re
 import signal
 import sys
+
+from .terminal import complain
 
 WORDS = ("status", "cache", "reload", "check", "doctor", "metrics", "monitor", "resource")
 
@@ -41,6 +44,10 @@ def _is_or_holds(error: BaseException, kind: type[BaseException]) -> bool:
 
 
 def main(argv: list[str] | None = None) -> int:
+    for name in "stdout", "stderr":
+        # Closed, as by `2>&-`. Left as None, print() would put the errors among the output.
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
     try:
@@ -51,8 +58,13 @@ def main(argv: list[str] | None = None) -> int:
     except BaseException as error:
         if _is_or_holds(error, KeyboardInterrupt):
             return 128 + signal.SIGINT
-        if not _is_or_holds(error, BrokenPipeError):
+        reader_left = _is_or_holds(error, BrokenPipeError)
+        if not (reader_left or isinstance(error, OSError)):
             raise
         # Python flushes once more at exit, and would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        if reader_left:
+            return 128 + signal.SIGPIPE
+        with contextlib.suppress(OSError):  # a full disk, most likely
+            complain(error)
+        return 1

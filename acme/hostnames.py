@@ -23,9 +23,12 @@ def addresses_of(names: Iterable[str], timeout: float) -> dict[str, str]:
                 name = waiting.pop()
                 answers.put((name, _first_address(name)))
 
-    for _ in range(min(count, _THREADS)):
-        # Daemon threads, because a lookup cannot be interrupted and must not delay the exit.
-        threading.Thread(target=work, daemon=True).start()
+    try:
+        for _ in range(min(count, _THREADS)):
+            # Daemon threads, because a lookup cannot be interrupted and must not delay the exit.
+            threading.Thread(target=work, daemon=True).start()
+    except RuntimeError:  # out of threads, as on a login node with a low `ulimit -u`
+        work()
     found = {}
     with contextlib.suppress(queue.Empty):
         for _ in range(count):

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from ib_acme.cli import find_word
+from ib_acme.hostnames import addresses_of
 from ib_acme.operands import read_operands
 from ibacm import __version__
 from tests.fake_daemons import RESOLVE, CDaemon, Daemon, Scripted, hang, refusing_port
@@ -82,6 +83,15 @@ def test_every_source_for_every_destination_n_times(acme, daemon):
     figures = [line.split()[1] for line in output.splitlines() if "dlid" in line or "pkey" in line]
     assert figures == ["13", "0xffff", "13", "0x8002", "12", "0xffff", "12", "0x8002"]
     assert sum(request[1] == RESOLVE for request in daemon.requests) == 12
+
+
+def test_names_are_looked_up_even_with_no_thread_to_spare(dns, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    dns["node2"] = ["192.0.2.2"]
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert addresses_of(["node2", "unknown"], 5) == {"node2": "192.0.2.2"}
 
 
 def test_a_node_set_is_pipelined(acme, start):
@@ -231,3 +241,18 @@ def test_a_closed_pipe_ends_it_quietly(start):
     process = spawn("-S", start(Daemon()).service, "-e", stdout=writer)
     os.close(writer)
     assert (process.communicate()[1], process.returncode) == ("", 141)
+
+
+def test_a_full_disk_is_one_line(start):
+    with open("/dev/full", "w") as full:
+        process = spawn("-S", start(Daemon()).service, "-e", stdout=full)
+    (line,) = process.communicate()[1].splitlines()
+    assert (process.returncode, line) == (1, "acme: [Errno 28] No space left on device")
+
+
+def test_a_closed_stream_does_not_disturb_the_other(start, run_folder):
+    process = spawn("-S", start(Daemon()).service, "-e", preexec_fn=lambda: os.close(1))
+    assert (process.communicate(), process.returncode) == (("", ""), 0)
+    process = spawn("-P", str(run_folder / "missing"), preexec_fn=lambda: os.close(2))
+    assert process.communicate()[0].splitlines()[1:] == [f"{run_folder}/missing,,,,,,,"]
+    assert process.returncode == 1
