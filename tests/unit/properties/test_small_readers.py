@@ -81,7 +81,7 @@ def test_an_ipoib_interface_is_read_or_left_out(link_address, pkey, damage):
     with tempfile.TemporaryDirectory() as root, mock.patch.object(ipoib, "SYSFS", Path(root)):
         write_files(Path(root, "lo"), {**files, **damage})
         interface = ipoib.read_interface(socket.if_nametoindex("lo"))
-    if not damage and any(link_address[4:]):
+    if not damage and link_address[4] not in (0, 0xFF):
         assert (interface.gid, interface.pkey & 0x7FFF) == (Gid(link_address[4:]), pkey & 0x7FFF)
     elif interface:
         assert len(interface.gid.packed) == 16
