@@ -52,7 +52,20 @@ def progress(total: int, label: str) -> Iterator[Callable[[], object]]:
     # miniters=1: lookups range from microseconds to seconds, which defeats tqdm's own estimate.
     # A short bar is drawn at every step, or it would lag while one silent host is awaited.
     pause = 0 if total <= 1000 else 0.1
-    with tqdm(total=total, desc=label, unit="", leave=False, miniters=1, mininterval=pause) as bar:
+    # A serial console reports a size of 0, at which tqdm would draw nothing.
+    columns = 0
+    with contextlib.suppress(OSError):
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns
+    with tqdm(
+        total=total,
+        desc=label,
+        unit="",
+        leave=False,
+        miniters=1,
+        mininterval=pause,
+        ncols=(columns or 80) - 1,
+        nrows=24,
+    ) as bar:
         yield bar.update
 
 

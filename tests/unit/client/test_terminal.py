@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from ib_acme.terminal import paint, table
 from tests.fake_daemons import Daemon, refusing_port
 
@@ -28,10 +30,12 @@ def test_columns_align_whatever_their_colour(capsys):
     assert table(["A", "N"], [[red, 1], ["wide", 100]]) == f"A       N\n{red}      1\nwide  100"
 
 
-def on_terminal(*argv, until=None):
+def on_terminal(*argv, until=None, columns=100):
     """All that the command writes to a terminal. It is interrupted once `until` has appeared."""
     master, slave = os.openpty()
-    subprocess.run(["stty", "rows", "24", "cols", "100"], stdin=slave, check=True)
+    subprocess.run(
+        ["stty", "rows", str(columns // 4), "cols", str(columns)], stdin=slave, check=True
+    )
     with subprocess.Popen(
         [sys.executable, "-m", "ib_acme", *argv],
         stdout=slave,
@@ -48,8 +52,10 @@ def on_terminal(*argv, until=None):
     return written.decode()
 
 
-def test_a_progress_bar_and_advice(start):
-    written = on_terminal("-S", start(Daemon()).service, "-f", "n", "-d", "host[2-4],nobody")
+@pytest.mark.parametrize("columns", [100, 0])
+def test_a_progress_bar_and_advice(start, columns):
+    service = start(Daemon()).service
+    written = on_terminal("-S", service, "-f", "n", "-d", "host[2-4],nobody", columns=columns)
     assert "resolving:" in written
     assert "0/4" in written
     assert "acme: cannot resolve nobody: nobody answered" in written
