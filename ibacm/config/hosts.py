@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import attrs
 
@@ -28,15 +28,6 @@ class Hosts:
     _records: bytes
     _count: int
 
-    @classmethod
-    def of(cls, lines: Iterable[HostLine]) -> Hosts:
-        records = [
-            _RECORD_START.pack(line.gid.packed, line.address.type, len(line.address.data))
-            + line.address.data
-            for line in lines
-        ]
-        return cls(b"".join(records), len(records))
-
     def __len__(self) -> int:
         return self._count
 
@@ -51,18 +42,20 @@ class Hosts:
 
 def read_hosts(report: Report) -> Hosts:
     """One entry for each address: its last. Raises `ConfigError`."""
-    found: dict[Address, HostLine] = {}
+    records: dict[bytes, bytes] = {}
     for number, text in read_lines(report):
         try:
             host = _parse(text)
         except ValueError as error:
             report.add(number, f"{error}; line ignored")
             continue
-        earlier = found.get(host.address, host)
-        if earlier.gid != host.gid:
-            report.add(number, f"{host.address} was {earlier.gid} above; using {host.gid}")
-        found[host.address] = host
-    return Hosts.of(found.values())
+        address, gid = host.address, host.gid.packed
+        earlier = records.get(address.key, gid)[: len(gid)]
+        if earlier != gid:
+            report.add(number, f"{address} was {Gid(earlier)} above; using {host.gid}")
+        start = _RECORD_START.pack(gid, address.type, len(address.data))
+        records[address.key] = start + address.data
+    return Hosts(b"".join(records.values()), len(records))
 
 
 def _parse(text: str) -> HostLine:

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibacm.config.addresses import read_addresses
-from ibacm.config.hosts import HostLine, Hosts, read_hosts
+from ibacm.config.hosts import read_hosts
 from ibacm.config.lines import Report
 from ibacm.config.options import Options, read_options
 from ibacm.config.routes import RouteRow, check_routes, read_routes
-from libacm.addresses import Address, AddressType, Gid
+from libacm.addresses import Address
 from libacm.path import MTU_BYTES, RATE_GBPS
 
 WORDS = [
@@ -69,14 +69,15 @@ def test_hosts_have_one_gid_each(data):
     assert len({host.address for host in hosts}) == len(hosts)
 
 
-ADDRESSES = st.builds(Address, st.sampled_from(AddressType), st.binary(max_size=64))
+HOSTS = st.from_regex(r"[A-Za-z]{1,64}", fullmatch=True) | st.ip_addresses().map(str)
 
 
-@given(st.lists(st.builds(HostLine, ADDRESSES, st.binary(min_size=16, max_size=16).map(Gid))))
-def test_packed_hosts_come_back_as_they_were_spelt(lines):
-    hosts = Hosts.of(lines)
-    assert (list(hosts), bool(hosts)) == (lines, bool(lines))
-    assert [host.address.data for host in hosts] == [line.address.data for line in lines]
+@given(st.lists(HOSTS, unique_by=str.lower))
+def test_hosts_come_back_as_they_were_spelt(texts):
+    lines = [(text, f"fe80::{number:x}") for number, text in enumerate(texts, 1)]
+    hosts, _ = read(read_hosts, "".join(f"{text} {gid}\n" for text, gid in lines).encode())
+    expected = [(Address.of(text).data, gid) for text, gid in lines]
+    assert [(host.address.data, host.gid) for host in hosts] == expected
 
 
 @given(FILES)
