@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 # silent peer delays others by little, and still the depth bounds what we send.
 PACE = 0.01
 _UNICAST_PATIENCE = 0.05
+_OWNERS_LAST_WORD = 0.2
+_LONGEST_SUBNET_TIMEOUT = 20  # 4 s; the largest code would keep a client waiting for hours
 _SETTLING = 2.0
 _MOST_EXTRA_TRIES = 5
 
@@ -49,7 +51,7 @@ class Sighting:
 
 @attrs.frozen
 class NotFound:
-    status: int
+    status: int  # 0 if no peer has contradicted the neighbour table
     story: str  # whom we asked, how often, and the likely cause; empty if we never asked
 
 
@@ -69,6 +71,7 @@ class _Exchange:
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     group_joined: Signal = attrs.Factory(Signal)
     is_pacing: bool = False  # it holds a slot, for the request that it has just sent
+    is_in_neighbour_table: bool = False
     sent: int = 0
     problem: str = ""
 
@@ -97,11 +100,17 @@ class Asker:
         self._unanswered = 0
         self.forbidden = False  # we lack CAP_NET_RAW, so there will never be a channel
 
-    def ask(self, question: Question) -> None:
-        """`done` is called once, later, unless the question is cancelled."""
+    def ask(self, question: Question, *, can_wait: bool) -> None:
+        """Unless it is cancelled, `done` is called later with a peer's sighting or `NotFound`.
+
+        A sighting from the neighbour table comes before that, and leaves the question open.
+        """
         if question.last_owner is None:
             self._place.tally.count(Count.ADDR_QUERY)
-        self._line.add(question)
+        self._line.add(question, can_wait=can_wait)
+
+    def hurry(self, question: Question) -> None:
+        self._line.hurry(question)
 
     def cancel(self, question: Question) -> None:
         self._line.discard(question)
@@ -163,16 +172,24 @@ class Asker:
         if question.exchange and question.exchange.tid not in self._by_tid:
             return
         if isinstance(result, Sighting):
-            self._unanswered = max(0, self._unanswered - 8)
+            self._note_answer()
         self.cancel(question)
         self._done(question.about, result)
+
+    def _note_answer(self) -> None:
+        self._unanswered = max(0, self._unanswered - 8)
+
+    def _stop_pacing(self, exchange: _Exchange) -> None:
+        if exchange.is_pacing:
+            exchange.is_pacing = False
+            self._slots.release()
 
     async def _pursue(self, question: Question, exchange: _Exchange) -> None:
         """Starts with a slot."""
         with exchange.scope:
             if question.address.is_ip:
                 async with trio.open_nursery() as race:
-                    race.start_soon(self._ask_the_kernel, question)
+                    race.start_soon(self._ask_the_kernel, question, exchange)
                     await self._ask_the_fabric(question, exchange)
             else:  # a nursery would add a tenth to the cost of the lookup
                 await self._ask_the_fabric(question, exchange)
@@ -188,11 +205,16 @@ class Asker:
         self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
         self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
 
-    async def _ask_the_kernel(self, question: Question) -> None:
+    async def _ask_the_kernel(self, question: Question, exchange: _Exchange) -> None:
         place = self._place
         gid = await place.context.host.find_neighbour(question.address, place.state.gid, place.pkey)
-        if gid:
-            self._finish(question, Sighting(gid))
+        if gid and exchange.tid in self._by_tid:
+            exchange.is_in_neighbour_table = True
+            self._stop_pacing(exchange)
+            self._note_answer()
+            self._done(question.about, Sighting(gid))
+            await trio.sleep(_OWNERS_LAST_WORD)
+            self._finish(question, NotFound(Status.SUCCESS, ""))
 
     async def _ask_peers(self, question: Question, exchange: _Exchange) -> None:
         context = self._place.context
@@ -203,7 +225,8 @@ class Asker:
             await self._take_slot_again()
         tries = extra_tries = 0
         while True:
-            now, subnet_delay = trio.current_time(), 2.0 ** (self._place.state.subnet_timeout - 8)
+            code = min(self._place.state.subnet_timeout, _LONGEST_SUBNET_TIMEOUT)
+            now, subnet_delay = trio.current_time(), 2.0 ** (code - 8)
             deadline = now + (context.options.timeout + subnet_delay) / 1000
             # Just after an event the peer may not be back in the group, so we soon ask again.
             is_early = now < self._place.event_at + _SETTLING and extra_tries < _MOST_EXTRA_TRIES
@@ -232,18 +255,17 @@ class Asker:
             group = self._groups.base
             if group and not exchange.scope.cancel_called:
                 groups = list(self._groups.joined)
-                request = PeerRequest(exchange.tid, groups, question.address, question.source)
+                source = self._place.source_like(question.source)
+                request = PeerRequest(exchange.tid, groups, question.address, source)
                 try:
                     payload = request.encode(self._source_tag)
                     await self._place.outlet.send(to or group_target(group), payload)
                     exchange.sent += to is None
                 except FabricError as error:
                     exchange.problem = str(error)
-            await trio.sleep(PACE)
+            await trio.sleep(0 if exchange.is_in_neighbour_table else PACE)
         finally:
-            if exchange.is_pacing:
-                exchange.is_pacing = False
-                self._slots.release()
+            self._stop_pacing(exchange)
 
     def _story(self, question: Question, exchange: _Exchange) -> str:
         group = self._groups.base
@@ -260,12 +282,13 @@ class Asker:
 
     async def _refuse_the_hopeless(self) -> None:
         refused = 0
-        while (
-            self._unanswered >= _HOPELESS_SENDS
-            and len(self._line) > _HOPELESS_LINE
-            and trio.current_time() - self._line.oldest().submitted > _HOPELESS_WAIT
-        ):
-            self._finish(self._line.oldest(), NotFound(Status.ENOMEM, ""))
+        while self._unanswered >= _HOPELESS_SENDS:
+            too_old = trio.current_time() - _HOPELESS_WAIT
+            oldest = self._line.oldest_of_more_than(_HOPELESS_LINE)
+            question = next((each for each in oldest if each.submitted < too_old), None)
+            if question is None:
+                break
+            self._finish(question, NotFound(Status.ENOMEM, ""))
             refused += 1
             if refused % 100 == 0:
                 await trio.lowlevel.checkpoint()

@@ -9,7 +9,7 @@ from typing import Union
 
 import trio
 
-from libacm.addresses import AddressType, Gid
+from libacm.addresses import Address, Gid
 
 from .destination import PAST, PLAIN, Destination, Failure, Origin, Variant
 from .lifetimes import Lifetimes
@@ -36,6 +36,7 @@ class Cache:
         self._peers = Peers(place)
         self._times = Lifetimes(place.context.random)
         self._failures_void_before = 0
+        self.has_outdated_a_file = False  # a preloaded route has turned out wrong
         self.news = 0  # counts what we hear, to tell which of two things happened first
 
     def __len__(self) -> int:
@@ -134,6 +135,8 @@ class Cache:
                 self._peers.link(entry, gid)
         peer = entry.peer
         assert peer
+        if origin is Origin.SA:
+            self._doubt_others_at(lid, peer)
         self._move(peer, lid, but=entry)
         peer.is_live |= origin is not Origin.PRELOADED
         entry.path, entry.route_origin, entry.route_is_suspect = path, origin, False
@@ -142,7 +145,10 @@ class Cache:
         entry.refresh()
 
     def drop_route(self, entry: Destination) -> None:
-        if entry.is_port_address or entry.route_origin is Origin.GROUP:
+        self.has_outdated_a_file |= entry.route_origin is Origin.PRELOADED
+        # A group's route is made from the address's sighting, so that is in doubt too.
+        is_sighted = entry.address_origin is not Origin.PRELOADED
+        if entry.is_port_address or (entry.route_origin is Origin.GROUP and is_sighted):
             self.forget(entry)
         else:
             _clear_route(entry)
@@ -176,8 +182,8 @@ class Cache:
         failure = entry.failure
         if failure is None or now >= failure.until or failure.news < self._failures_void_before:
             return 0
-        if entry.key[0] == AddressType.LID:
-            peers = self._peers.at(int.from_bytes(entry.key[1:], "big"))
+        if entry.lid:
+            peers = self._peers.at(entry.lid)
         else:
             peer = self._peers.get(failure.gid) if failure.gid else None
             peers = (peer,) if peer else ()
@@ -193,7 +199,7 @@ class Cache:
         self.void_failures()
         for entry in self._entries.values():
             if not entry.is_local:
-                entry.route_is_suspect = bool(entry.path) and entry.route_origin is not Origin.GROUP
+                entry.route_is_suspect = bool(entry.path)
                 entry.address_is_suspect = entry.address_origin not in (None, Origin.PRELOADED)
                 entry.is_overdue = False
                 entry.good_until = PAST
@@ -206,6 +212,9 @@ class Cache:
         # Virtual functions share a LID, which is why only a newcomer casts doubt on the others.
         if is_news:
             self.drop_routes_at(lid)
+            for address in Address.of(gid), Address.of(lid):
+                if entry := self.get(address.key):
+                    entry.failure = None
         if peer:
             peer.heard_at, peer.is_live = self.news, True
             self._move(peer, lid)
@@ -213,7 +222,9 @@ class Cache:
 
     def seen_by_sa(self, gid: Gid, lid: int) -> None:
         """The SA has told another endpoint where a port is."""
-        if peer := self._peers.get(gid):
+        peer = self._peers.get(gid)
+        self._doubt_others_at(lid, peer)
+        if peer:
             self._move(peer, lid)
 
     def port_came_or_went(self, gid: Gid) -> None:
@@ -244,6 +255,14 @@ class Cache:
     def same_port(self, lid: int, other: int) -> bool:
         lmc = self._place.state.lmc
         return lid >> lmc == other >> lmc
+
+    def _doubt_others_at(self, lid: int, newcomer: Peer | None) -> None:
+        """They have left that LID, unless they are virtual functions that share it."""
+        if newcomer is None or not self.same_port(newcomer.lid, lid):
+            for peer in self._peers.at(lid):
+                for entry in peer.entries:
+                    if entry.path and not entry.is_local:
+                        entry.route_is_suspect, entry.good_until = True, PAST
 
     def _move(self, peer: Peer, lid: int, but: Destination | None = None) -> None:
         if not self.same_port(peer.lid, lid):

@@ -21,6 +21,7 @@ class Context:
         self.log = log
         self.limits = limits
         self.random = random
+        self.first_lids: dict[bytes, int] = {}  # by port GUID; they outlive a driver's reload
         self.totals = Tally()
         self.statistics = Statistics()
         self.local_lookups = Quota(limits.lookups)

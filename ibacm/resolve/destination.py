@@ -20,8 +20,10 @@ from typing import TYPE_CHECKING
 import attrs
 
 from libacm.addresses import NO_GID, Address, AddressType, Gid
+from libacm.path import PathRecord
 
 if TYPE_CHECKING:
+    from ..fabric.interface import PortState
     from ..limits import Quota
     from .asker import Question
     from .counters import Tally
@@ -92,7 +94,9 @@ class Lookup:
     query: Query | None = None
     grace_ends: float = PAST
     address_is_fresh: bool = False
+    is_remote: bool = False  # only clients on other machines want it
     asked_twice: bool = False
+    had_second_grace: bool = False
     denial: int = 0  # the SA's status for an address that we are now asking about again
     story: str = ""  # what the log will say of that denial, unless the address turns up
 
@@ -134,6 +138,23 @@ class Destination:
         return self.key[0] >= AddressType.GID
 
     @property
+    def gid(self) -> Gid | None:
+        """What the SA is asked for. An entry for a LID has none, whatever its path says."""
+        if self.key[0] == AddressType.GID:
+            return Gid(self.key[1:])
+        return self.peer.gid if self.peer and not self.is_port_address else None
+
+    @property
+    def lid(self) -> int:
+        """0 unless this is the entry for a LID."""
+        return int.from_bytes(self.key[1:], "big") if self.key[0] == AddressType.LID else 0
+
+    @property
+    def only_its_peer_can_confirm(self) -> bool:
+        """A suspect route from the group is renewed as it was made, without the SA."""
+        return self.route_origin is Origin.GROUP and self.address_is_suspect
+
+    @property
     def has_address(self) -> bool:
         return self.peer is not None or self.is_port_address
 
@@ -154,6 +175,20 @@ class Destination:
         if self.lookup and self.lookup.question:
             return State.QUERY_ADDR
         return State.ADDR_RESOLVED if self.has_address else State.INIT
+
+    def wanted_path(self, port: PortState, pkey: int) -> PathRecord:
+        """The query for the SA. It always names our port and partition, or OpenSM picks its own."""
+        variant = self.variant
+        return PathRecord(
+            service_id=variant.service_id,
+            dgid=self.gid or variant.dgid,
+            sgid=port.gid if variant.sgid == NO_GID else variant.sgid,
+            dlid=self.lid,
+            slid=(variant.slid or port.lid) if self.is_port_address else 0,
+            traffic_class=variant.traffic_class,
+            pkey=pkey,
+            qos_class=variant.qos_class,
+        )
 
     def refresh(self) -> None:
         """Call after any change to the path, an expiry or a suspicion."""

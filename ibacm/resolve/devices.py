@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import NoReturn
@@ -58,6 +59,7 @@ class Devices:
         self._adapters: dict[Hashable, _Adapter] = {}
         self._interface_addresses: list[InterfaceAddress] = []
         self._look_again = Signal()
+        self._list_again_at = math.inf
         self._lack = ""
         self._absent_ports: set[tuple[str, int]] = set()
         self.endpoints: list[Endpoint] = []
@@ -100,7 +102,7 @@ class Devices:
             nursery.start_soon(self._report_settled, task_status)
             while True:
                 times = [adapter.open_at for adapter in self._adapters.values()]
-                await self._look_again.wait_until(min(times, default=math.inf))
+                await self._look_again.wait_until(min([*times, self._list_again_at]))
                 self._scan(nursery)
         raise AssertionError("unreachable")
 
@@ -121,9 +123,11 @@ class Devices:
 
     def _scan(self, nursery: trio.Nursery) -> None:
         log = self._context.log
+        self._list_again_at = math.inf
         try:
             present = self._fabric.devices()
         except FabricError as error:
+            self._list_again_at = trio.current_time() + 5
             self._context.report(f"cannot list the devices: {error}")
             present = [DeviceInfo(key, each.name) for key, each in self._adapters.items()]
         before, self._adapters = self._adapters, {}
@@ -216,17 +220,27 @@ class Devices:
         while adapter.device is device:
             port = adapter.ports[number]
             try:
-                await port.run()
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._look_for_the_sm, adapter, device, port)
+                    await port.run()
             except Exception:
                 self._context.log.exception("%s: internal error; starting the port again", port)
             if adapter.device is device:
                 fresh = adapter.ports[number] = Port(self._context, device, adapter.name, number)
                 state = port.state
                 port.close()
-                fresh.preloader.distrust()
                 fresh.take_event(state)
                 self.arrange(changed=True)
                 await trio.sleep(0.5)
+
+    async def _look_for_the_sm(self, adapter: _Adapter, device: Device, port: Port) -> NoReturn:
+        """An SM that does not ask clients to register again may move with no event."""
+        while True:
+            await port.sa.timed_out.wait()
+            with contextlib.suppress(FabricError):  # `wait_event` tells of a device that fails
+                if device.read_port(port.number) != port.state:
+                    self._take_events(adapter, device, frozenset([port.number]))
+            await trio.sleep(1)
 
     # Addresses.
 

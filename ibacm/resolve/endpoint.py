@@ -44,7 +44,7 @@ class Endpoint:
         self.groups = Groups(place, self._joined)
         self.lookups = Lookups(place, self.groups, source_tag, on_route)
         self.cache = self.lookups.cache
-        self.addresses: dict[Address, str] = {}  # each with its text as it was written
+        self.addresses = place.addresses
         self._direct_queries: dict[Query, tuple[Reply, Quota]] = {}
         self._unannounced: list[Address] = []
         self._announce = Signal()
@@ -53,10 +53,6 @@ class Endpoint:
     @property
     def is_closed(self) -> bool:
         return self._scope.cancel_called
-
-    @property
-    def default_source(self) -> Address:
-        return min(self.addresses, key=lambda address: address.is_ip)
 
     def set_addresses(self, wanted: Mapping[Address, str]) -> bool:
         """Whether anything changed. Those that stay keep their order."""
@@ -131,6 +127,7 @@ class Endpoint:
         query: Query = self.place.sa.query_path(
             attrs.evolve(path, pkey=path.pkey or self.place.pkey),
             lambda outcome: self._direct_query_done(query, outcome),
+            can_wait=request.remote,
         )
         self._direct_queries[query] = reply, quota
 
@@ -204,7 +201,7 @@ class Endpoint:
         with self._scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.lookups.asker.run)
-                nursery.start_soon(self.lookups.end_graces)
+                nursery.start_soon(self.lookups.graces.run)
                 nursery.start_soon(self._keep_channel_open)
 
     async def _keep_channel_open(self) -> None:

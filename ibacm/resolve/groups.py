@@ -21,7 +21,7 @@ from ..fabric.interface import (
     Target,
 )
 from ..mad.acm import group_gid
-from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord
+from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord, SaStatus
 from .place import Place
 from .waiting import Signal, keep_registered
 
@@ -100,7 +100,7 @@ class Groups:
             if record.mgid == request.mgid and record.mlid >= FIRST_MULTICAST_LID:
                 return record
         cause = outcome.cause or "it answered with another group"
-        if outcome.denied:
+        if outcome.denied or outcome.status == SaStatus.INVALID_REQUEST:
             cause += ", so the partition, min_mtu or min_rate is probably not this port's"
         self._fail(f"the SA (LID {place.state.sm_lid}) did not let us join {request.mgid}: {cause}")
         return None

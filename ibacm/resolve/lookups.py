@@ -2,20 +2,18 @@
 
 Nothing here waits. Every piece of news (a request, a peer's message, the SA's reply, the end of a
 grace period, a port event) changes the entry and then calls `_advance`, which looks only at the
-entry to choose the next step. So the order in which news arrives cannot matter.
+entry to choose the next step.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable
-from typing import NoReturn
 
 import trio
 
-from libacm.addresses import NO_GID, Address, AddressType, Gid
-from libacm.path import PATH_RECORD, PathRecord
+from libacm.addresses import Address, AddressType, Gid
+from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
 from ..limits import Quota
@@ -23,15 +21,13 @@ from .asker import Asker, NotFound, Question, Sighting, count_tries
 from .cache import Cache
 from .counters import Count
 from .destination import PAST, PLAIN, Destination, Lookup, Origin
+from .graces import GRACE, Graces
 from .groups import Groups, group_route
 from .place import Place
 from .requests import Answer, Reply
 from .responder import Owed, Responder
 from .sa_client import Outcome
-from .waiting import Signal
 
-# How long a client waits for a suspect route to be confirmed.
-GRACE = 0.2
 # One check that outlasts its grace speaks for the others this long, unless the SA answers.
 _SILENCE_HOLDS = 1.0
 _MOST_OWED = 64
@@ -52,8 +48,7 @@ class Lookups:
         self.asker = Asker(place, groups, source_tag, self._question_done)
         self.responder = Responder(place)
         self._active: dict[Destination, Lookup] = {}
-        self._graces: collections.deque[tuple[float, Destination]] = collections.deque()
-        self._grace_added = Signal()
+        self.graces = Graces(self._end_grace)
         self._sa_overdue_at = PAST
 
     def __len__(self) -> int:
@@ -85,6 +80,8 @@ class Lookups:
             self.refuse(reply, Status.ENOMEM)
             return
         lookup.source = source
+        if lookup.is_remote and quota is not self._context.remote_lookups:
+            self._hurry(lookup)
         if entry.peer and not (
             entry.is_port_address or entry.path or lookup.query or lookup.denial
         ):
@@ -95,8 +92,9 @@ class Lookups:
             self.refuse(reply, Status.ENODATA)
         else:
             lookup.waiters.append(reply)
+            lookup.started = now if lookup.started is None else lookup.started
         if entry.is_suspect or lookup.denial:
-            self._start_grace(entry, lookup)
+            self.graces.start(entry, lookup)
         self._advance(entry)
 
     def refuse(self, reply: Reply, status: int) -> None:
@@ -127,14 +125,15 @@ class Lookups:
             return
         self.cache.expire(entry, trio.current_time())
         lookup = entry.lookup
-        moved = entry.peer is not None and entry.peer.gid != sighting.gid
+        moved = entry.gid != sighting.gid
         restarted = bool(sighting.qpn) and entry.qpn not in (0, sighting.qpn)
         if restarted and entry.route_origin is not Origin.PRELOADED:
             self.cache.drop_route(entry)
         if lookup:
             if moved:
                 self._cancel_query(lookup)
-            self._cancel_question(lookup)
+            if sighting.group:  # the neighbour table may be behind, so its owner may yet answer
+                self._cancel_question(lookup)
             lookup.denial, lookup.address_is_fresh = 0, True
         self.cache.set_address(entry, sighting.gid, origin)
         if sighting.group:
@@ -169,8 +168,14 @@ class Lookups:
         self._sa_overdue_at = PAST
         for entry, lookup in list(self._active.items()):
             if lookup.waiters:
-                self._start_grace(entry, lookup)
+                self.graces.start(entry, lookup)
             self._route_lost(entry)
+
+    def port_came_or_went(self, gid: Gid) -> None:
+        self.cache.port_came_or_went(gid)
+        entry = self.cache.get(Address.of(gid).key)
+        if entry and entry.lookup:  # a reply that is under way may be older than this news
+            self.flush(entry)
 
     def flush(self, entry: Destination) -> None:
         """Forget all that is known. Whoever waits gets the result of a new lookup."""
@@ -202,8 +207,17 @@ class Lookups:
         if not quota.take():
             return None
         lookup = Lookup(address, None, quota, trio.current_time(), self.cache.news)
+        lookup.is_remote = quota is self._context.remote_lookups
         entry.lookup = self._active[entry] = lookup
         return lookup
+
+    def _hurry(self, lookup: Lookup) -> None:
+        """A local client has joined a remote one's lookup."""
+        lookup.is_remote = False
+        if lookup.question:
+            self.asker.hurry(lookup.question)
+        if lookup.query:
+            self._place.sa.hurry(lookup.query)
 
     def _end(self, entry: Destination, lookup: Lookup) -> None:
         self._cancel_query(lookup)
@@ -219,7 +233,7 @@ class Lookups:
         needs_address = not entry.has_address or lookup.denial
         if entry.path and not entry.is_suspect:
             self._succeed(entry, lookup)
-        elif needs_address or entry.route_origin is Origin.GROUP:
+        elif needs_address or entry.only_its_peer_can_confirm:
             self._ask(entry, lookup)
         elif not entry.path or entry.route_is_suspect:
             self._query(entry, lookup)
@@ -255,7 +269,7 @@ class Lookups:
             reply(answer)
 
     def _fail(self, entry: Destination, lookup: Lookup, status: int, story: str) -> None:
-        gid = self._gid_of(entry)
+        gid = entry.gid
         if entry.address_origin is Origin.PRELOADED:
             self.cache.drop_route(entry)
         else:
@@ -296,7 +310,7 @@ class Lookups:
         if entry.path and entry.qpn:
             last_owner = self._place.target_along(PATH_RECORD.decode(entry.path), entry.qpn)
         lookup.question = Question(entry, lookup.address, lookup.source, last_owner)
-        self.asker.ask(lookup.question)
+        self.asker.ask(lookup.question, can_wait=lookup.is_remote)
 
     def _cancel_question(self, lookup: Lookup) -> None:
         if lookup.question:
@@ -306,10 +320,16 @@ class Lookups:
     def _question_done(self, entry: Destination, result: Sighting | NotFound) -> None:
         lookup = entry.lookup
         assert lookup
-        lookup.question = None
         if isinstance(result, Sighting):
             self.learn(entry, result, Origin.PEER if result.group else Origin.NEIGHBOUR)
-        elif entry.has_address and not lookup.denial and entry.route_origin is not Origin.GROUP:
+            return
+        lookup.question = None
+        if not result.status:
+            if lookup.waiters or lookup.owed or lookup.query:
+                self._advance(entry)
+            else:
+                self._end(entry, lookup)
+        elif entry.has_address and not lookup.denial and not entry.only_its_peer_can_confirm:
             is_checked = entry.path and not entry.route_is_suspect
             if lookup.waiters or lookup.owed or lookup.query or is_checked:
                 self._trust_address(entry)
@@ -321,29 +341,15 @@ class Lookups:
 
     # The route.
 
-    def _gid_of(self, entry: Destination) -> Gid | None:
-        if entry.key[0] == AddressType.GID:
-            return Gid(entry.key[1:])
-        return entry.peer.gid if entry.peer and not entry.is_port_address else None
-
     def _query(self, entry: Destination, lookup: Lookup, *, counted: bool = True) -> None:
         if lookup.query:
             return
-        state, variant = self._place.state, entry.variant
-        wanted = PathRecord(
-            service_id=variant.service_id,
-            dgid=self._gid_of(entry) or variant.dgid,
-            sgid=state.gid if variant.sgid == NO_GID else variant.sgid,
-            dlid=int.from_bytes(entry.key[1:], "big") if entry.key[0] == AddressType.LID else 0,
-            slid=(variant.slid or state.lid) if entry.is_port_address else 0,
-            traffic_class=variant.traffic_class,
-            pkey=self._place.pkey,
-            qos_class=variant.qos_class,
-        )
         if counted:
             self._place.tally.count(Count.ROUTE_QUERY)
         lookup.news = self.cache.news
-        lookup.query = self._place.sa.query_path(wanted, functools.partial(self._query_done, entry))
+        wanted = entry.wanted_path(self._place.state, self._place.pkey)
+        done = functools.partial(self._query_done, entry)
+        lookup.query = self._place.sa.query_path(wanted, done, can_wait=lookup.is_remote)
 
     def _cancel_query(self, lookup: Lookup) -> None:
         if lookup.query:
@@ -366,7 +372,8 @@ class Lookups:
         elif self._may_serve_stale(entry):
             self._report(lookup, f"{story}; serving the last known path meanwhile")
             self._stop_waiting(entry, lookup)
-            if outcome.answered:
+            # Checks that nobody waits for must leave room for those who do.
+            if outcome.answered or lookup.quota.used > lookup.quota.limit // 2:
                 self._end(entry, lookup)
             else:
                 self._query(entry, lookup, counted=False)
@@ -375,12 +382,16 @@ class Lookups:
 
     def _take_route(self, entry: Destination, lookup: Lookup, record: bytes, story: str) -> None:
         path = PATH_RECORD.decode(record)
-        gid = self._gid_of(entry) or path.dgid
+        gid = entry.gid or path.dgid
         if not entry.has_address:  # it ran out, or was flushed, while the SA thought
             self._advance(entry)
         elif not self.cache.heard_elsewhere(gid, path.dlid, since=lookup.news):
             self.cache.set_route(entry, record, gid, path.dlid, Origin.SA)
             self._on_route(gid, path.dlid)
+            if entry.address_is_suspect and lookup.waiters and not lookup.had_second_grace:
+                # However long the SA took, the address's owner gets its time to answer.
+                entry.is_overdue, lookup.had_second_grace = False, True
+                self.graces.start(entry, lookup, anew=True)
             self._advance(entry)
         elif not lookup.asked_twice:
             lookup.asked_twice = True
@@ -391,44 +402,27 @@ class Lookups:
             self._fail(entry, lookup, Status.ENODATA, story)
 
     def _take_denial(self, entry: Destination, lookup: Lookup, status: int, story: str) -> None:
-        gid = self._gid_of(entry)
+        gid = entry.gid
         self.cache.drop_route(entry)
         if not (entry.is_port_address or lookup.address_is_fresh or lookup.source is None):
             # The address may have a new port, as when an adapter has been replaced.
             lookup.denial, lookup.story = status, story
             if entry.address_origin is not Origin.PRELOADED:
                 self.cache.forget(entry)
-            self._start_grace(entry, lookup)
+            self.graces.start(entry, lookup)
             self._advance(entry)
         else:
             self._fail(entry, lookup, status, story)
         if entry.variant is PLAIN and gid:
             self.cache.drop_routes_to(gid)
-        elif entry.variant is PLAIN and entry.key[0] == AddressType.LID:
-            self.cache.drop_routes_at(int.from_bytes(entry.key[1:], "big"))
+        elif entry.variant is PLAIN and entry.lid:
+            self.cache.drop_routes_at(entry.lid)
 
-    # Grace periods. All are equally long, so a queue keeps them in order.
-
-    def _start_grace(self, entry: Destination, lookup: Lookup) -> None:
-        if lookup.grace_ends == PAST:  # a burst of events must not keep a client waiting
-            lookup.grace_ends = trio.current_time() + GRACE
-            self._graces.append((lookup.grace_ends, entry))
-            self._grace_added.set()
-
-    async def end_graces(self) -> NoReturn:
-        while True:
-            while not self._graces:
-                await self._grace_added.wait()
-            ends, entry = self._graces.popleft()
-            await trio.sleep_until(ends)
-            lookup = entry.lookup
-            if lookup and lookup.grace_ends == ends:
-                lookup.grace_ends = PAST
-                self._end_grace(entry, lookup)
+    # When a check takes too long.
 
     def _end_grace(self, entry: Destination, lookup: Lookup) -> None:
         if lookup.denial:
-            self.cache.remember_failure(entry, lookup.denial, lookup.news, self._gid_of(entry))
+            self.cache.remember_failure(entry, lookup.denial, lookup.news, entry.gid)
             self._report(lookup, lookup.story)
             self._refuse_waiters(lookup, lookup.denial)
         elif entry.is_suspect:

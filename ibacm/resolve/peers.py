@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .place import Place
 
 _GID_TYPE = bytes([AddressType.GID])
+_LINK_LOCAL = Gid("fe80::").packed[:8]
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -47,6 +48,7 @@ class Peers:
 
     def __init__(self, place: Place) -> None:
         self._place = place
+        self._prefix = place.state.gid.packed[:8]
         self._by_key: dict[bytes, Peer] = {}
         self._by_lid: dict[int, Peer | tuple[Peer, ...]] = {}
 
@@ -59,6 +61,9 @@ class Peers:
 
     def set_lid(self, peer: Peer, lid: int) -> None:
         """0 if it is not known."""
+        if peer.key[1:9] not in (self._prefix, _LINK_LOCAL):
+            peer.lid = lid  # a router's, which any number of peers share
+            return
         if peer.lid:
             self._place_at(peer.lid, tuple(each for each in self.at(peer.lid) if each is not peer))
         peer.lid = lid

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from libacm.addresses import Gid
+from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 
 from ..fabric.interface import PARTITION_MASK, Device, PortState, Target
@@ -28,6 +28,7 @@ class Place:
     sa: SaClient
     tally: Tally
     event_at: float  # the time of the port's last event
+    addresses: dict[Address, str] = attrs.Factory(dict)  # each with its text as it was written
     outlet: Outlet = attrs.Factory(Outlet)
 
     def __str__(self) -> str:
@@ -37,6 +38,14 @@ class Place:
     def is_default(self) -> bool:
         """Whether this is the partition at index 0, which the address file calls `default`."""
         return self.is_partition(self.state.pkeys[0])
+
+    @property
+    def default_source(self) -> Address:
+        return min(self.addresses, key=lambda address: address.is_ip)
+
+    def source_like(self, source: Address) -> Address:
+        """Everyone who hears a request believes its source, so that must still be ours."""
+        return source if source in self.addresses else self.default_source
 
     def is_partition(self, pkey: int) -> bool:
         """Full and limited members are in one partition."""

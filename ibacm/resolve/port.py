@@ -62,7 +62,10 @@ class Port:
         if self._first_lid:
             self.preloader.distrust()
         elif state.active:
-            self._first_lid = state.lid
+            guid, first_lids = state.gid.packed[8:], self._context.first_lids
+            if guid in first_lids:
+                self.preloader.distrust()
+            self._first_lid = first_lids.setdefault(guid, state.lid)
         if state != old:
             what = f"LID {state.lid}, SM at LID {state.sm_lid}" if state.active else "not active"
             self._context.log.info("%s: %s", self, what)
@@ -174,7 +177,7 @@ class Port:
     def _came_or_went(self, gid: Gid, came: bool) -> None:
         for endpoint in self._endpoints.values():
             if gid != self.state.gid:
-                endpoint.cache.port_came_or_went(gid)
+                endpoint.lookups.port_came_or_went(gid)
             if came:  # we cannot tell which names or which LID it has
                 endpoint.cache.void_failures()
 

@@ -25,8 +25,9 @@ _SLICE = 200
 class Preloader:
     """Loads the files into one port's endpoints, a slice at a time, while the daemon serves.
 
-    What the fabric has told us is kept; what an earlier file did is replaced. After a port event
-    the route file may be out of date, so its routes start suspect until a reload finds a new one.
+    What the fabric has told us is kept; what an earlier file did is replaced. After a port event,
+    or once one of its routes was wrong, the route file may be out of date. Its routes then start
+    suspect, until a reload finds a new file.
     """
 
     def __init__(self, context: Context) -> None:
@@ -77,6 +78,8 @@ class Preloader:
         self._wanted = []
         if not endpoints:
             return
+        if any(endpoint.cache.has_outdated_a_file for endpoint in endpoints):
+            self.distrust()
         routes = await self._read_routes(endpoints[0].place.state)
         for endpoint in endpoints:
             await _replace(
@@ -91,6 +94,7 @@ class Preloader:
                 _load_host,
                 lambda entry: entry.address_origin is Origin.PRELOADED,
             )
+            endpoint.cache.has_outdated_a_file = False
 
     async def _read_routes(self, port: PortState) -> Sequence[RouteRow]:
         options, events = self._context.options, self._events

@@ -112,7 +112,7 @@ class Resolver:
         if not destination.data:
             return Status.EDESTADDR
         if source is None or source.is_port_address:
-            source = endpoint.default_source
+            source = endpoint.place.default_source
         if request.source is None:
             reply = functools.partial(_name_the_source, reply, source)
         endpoint.resolve(destination, source, request.nodelay, request.remote, reply)

@@ -44,7 +44,7 @@ class Outcome:
     @property
     def denied(self) -> bool:
         """The SA has looked, and there is no such thing."""
-        return self.answered and self.status not in (Status.SUCCESS, SaStatus.NO_RESOURCES)
+        return self.status in (SaStatus.NO_RECORDS, SaStatus.INVALID_GID)
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -88,14 +88,17 @@ class SaClient:
         self._last_busy = -math.inf
         self._unanswered = 0
         self.last_answer = -math.inf
+        self.timed_out = Signal()
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def query_path(self, path: PathRecord, done: Callable[[Outcome], None]) -> Query:
+    def query_path(
+        self, path: PathRecord, done: Callable[[Outcome], None], *, can_wait: bool
+    ) -> Query:
         """`done` is called once, later, unless the query is cancelled."""
         query = Query(Method.GET, Attribute.PATH_RECORD, path_mask(path), bytes(path), done)
-        self._submit(query, urgent=False)
+        self._submit(query, can_wait=can_wait)
         return query
 
     async def set(self, attribute: Attribute, mask: int, record: bytes) -> Outcome:
@@ -107,6 +110,9 @@ class SaClient:
             return await receive.receive()
         finally:
             self.cancel(query)
+
+    def hurry(self, query: Query) -> None:
+        self._line.hurry(query)
 
     def cancel(self, query: Query) -> None:
         self._open.pop(query, None)
@@ -155,11 +161,11 @@ class SaClient:
                 nursery.start_soon(self._pursue, query, query.exchange)
         raise AssertionError("unreachable")
 
-    def _submit(self, query: Query, *, urgent: bool) -> None:
+    def _submit(self, query: Query, *, urgent: bool = False, can_wait: bool = False) -> None:
         if not self._open:
             self._unanswered = 0
         self._open[query] = None
-        self._line.add(query, urgent=urgent)
+        self._line.add(query, urgent=urgent, can_wait=can_wait)
 
     def _forget_tries(self, exchange: _Exchange) -> None:
         for tid in exchange.tids:
@@ -275,6 +281,7 @@ class SaClient:
         else:
             cause = "no reply, so the subnet manager is probably down or overloaded"
         self._context.statistics.timeouts[Stage.ROUTE] += 1
+        self.timed_out.set()
         self._finish(query, Outcome(Status.ETIMEDOUT, b"", exchange.tries, cause, answered=False))
 
 

@@ -116,8 +116,8 @@ class SaLink:
                     "%s: without CAP_NET_RAW, reaching the SA through umad", self._label()
                 )
                 self.transport = "umad"
-        # A reply may come during any of the later tries.
-        patience = options.timeout / 1000 * (options.retries + 1)
+        # A reply may come during any of the later tries, and a reload may lengthen those.
+        patience = max(30, options.timeout / 1000 * (options.retries + 1))
         return self._device.open_mad_channel(self._port, self._pkey_index, patience)
 
     async def _serve(

@@ -39,38 +39,46 @@ class Line(Generic[Item]):
     """Work that waits its turn, served from both ends alternately.
 
     The old end sees that everyone is served; the new end, that a flood which came earlier does
-    not bury whoever asks next.
+    not bury whoever asks next. Work that can wait has a line of its own, behind the rest.
     """
 
     def __init__(self) -> None:
-        self._items: collections.OrderedDict[Item, None] = collections.OrderedDict()
+        self._front: collections.OrderedDict[Item, None] = collections.OrderedDict()
+        self._back: collections.OrderedDict[Item, None] = collections.OrderedDict()
         self._added = Signal()
         self._newest_next = False
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._front) + len(self._back)
 
-    def add(self, item: Item, *, urgent: bool = False) -> None:
-        if not self._items:
+    def add(self, item: Item, *, urgent: bool = False, can_wait: bool = False) -> None:
+        if not self:
             self._newest_next = False
             self._added.set()
-        self._items[item] = None
+        (self._back if can_wait else self._front)[item] = None
         if urgent:
-            self._items.move_to_end(item, last=False)
+            self._front.move_to_end(item, last=False)
+
+    def hurry(self, item: Item) -> None:
+        if item in self._back:
+            self._front[item] = self._back.pop(item)
 
     def discard(self, item: Item) -> None:
-        self._items.pop(item, None)
+        self._front.pop(item, None)
+        self._back.pop(item, None)
 
-    def oldest(self) -> Item:
-        return next(iter(self._items))
+    def oldest_of_more_than(self, count: int) -> list[Item]:
+        """The oldest of the work that can wait and of the rest, where there is that much."""
+        back = [next(iter(self._back))] if self._back and len(self) > count else []
+        return back + ([next(iter(self._front))] if len(self._front) > count else [])
 
     def pop(self) -> Item:
-        item, _ = self._items.popitem(last=self._newest_next)
+        item, _ = (self._front or self._back).popitem(last=self._newest_next)
         self._newest_next = not self._newest_next
         return item
 
     async def wait(self) -> None:
-        while not self._items:
+        while not self:
             await self._added.wait()
 
 

@@ -322,3 +322,51 @@ async def test_without_cap_net_raw_routes_work_and_addresses_fail_at_once(autoju
         pending = await host1.ask(name)
         assert pending.status == Status.ENODATA and pending.seconds < 0.1
     assert host1.log.lines("CAP_NET_RAW", logging.WARNING)
+
+
+async def test_a_remote_flood_costs_no_local_lookup(autojump_clock, cluster):
+    host1, *others = await cluster.start_hosts(9)
+
+    async def flood():
+        for n in range(200):
+            for k in range(25):
+                host1.ask(f"absent{n}-{k}", remote=True)
+            await trio.sleep(0.025)
+
+    cluster.nursery.start_soon(flood)
+    await trio.sleep(2.5)
+    asked = []
+    for node in others:
+        asked.append(host1.ask(node.name))
+        await trio.sleep(0.1037)
+    got = [((await each).status, round(each.seconds, 2)) for each in asked]
+    assert all(status == 0 for status, _ in got)
+
+
+async def test_checks_that_nobody_waits_for_leave_room(autojump_clock, cluster):
+    host1 = await cluster.add().start(limits=Limits(lookups=2))
+    for _ in range(3):
+        cluster.add()
+    for lid in 12, 13, 14:
+        await host1.path(lid)
+    cluster.subnet.sa.is_running = False
+    host1.change()
+    await trio.sleep(1)
+    await host1.path(12)
+    await host1.path(13)
+    await trio.sleep(600)  # nobody waits for anything
+    assert await host1.status(14) == 0
+
+
+async def test_a_local_client_does_not_wait_behind_remote_ones(autojump_clock, cluster):
+    host1, _ = await cluster.start_hosts(2)
+    for name in [*map("early{}".format, range(99)), "host2", *map("late{}".format, range(99))]:
+        host1.ask(name, remote=True)
+    assert (await host1.ask("host2")).seconds < 0.05
+
+
+async def test_no_subnet_timeout_keeps_a_client_waiting_for_long(autojump_clock, cluster):
+    host1 = cluster.add()
+    host1.change(subnet_timeout=31)
+    await host1.start()
+    assert (await host1.ask("dead")).seconds < 20

@@ -33,14 +33,18 @@ def routes(tmp_path):
 
 
 @pytest.fixture
-async def host1(cluster, routes, monkeypatch):
-    """It has preloaded host2, which runs no daemon."""
+def inline_threads(monkeypatch):
+    """Virtual time would run on while a thread reads the file."""
 
     async def inline(function, **_):
         return function()
 
-    # Virtual time would run on while a thread reads the file.
     monkeypatch.setattr(trio.to_thread, "run_sync", inline)
+
+
+@pytest.fixture
+async def host1(cluster, routes, inline_threads):
+    """It has preloaded host2, which runs no daemon."""
     node = await cluster.add().start(hosts=HOSTS, **write_routes(routes, [11, 12]))
     cluster.add()
     cluster.packets.clear()
@@ -124,3 +128,42 @@ async def test_preloaded_entries_do_not_expire_together(autojump_clock, cluster)
     minutes = [int(entry.address_expires // 60) for entry in entries]
     assert 75 <= min(minutes) < 78 and 97 < max(minutes) <= 100
     assert max(map(minutes.count, minutes)) < 20
+
+
+async def test_a_reload_does_not_revive_a_route_that_was_wrong(
+    autojump_clock, cluster, tmp_path, inline_threads
+):
+    host1 = await cluster.add().start(sa_notices=True, **write_routes(tmp_path / "r", [11, 12]))
+    host2 = cluster.add()
+    await trio.sleep(1)
+    host2.change(active=False)
+    await trio.sleep(1)
+    assert await host1.status(GID2) == Status.ENODATA
+    host2.change(active=True, lid=40)
+    await trio.sleep(10)
+    await host1.reload()
+    assert (await host1.path(GID2)).dlid == 40
+
+
+@pytest.mark.parametrize("how", ["fatal", "driver reload"])
+async def test_a_reopened_device_does_not_trust_the_old_file(
+    autojump_clock, cluster, tmp_path, inline_threads, how
+):
+    host1 = await cluster.add().start(**write_routes(tmp_path / "r", [11, 12]))
+    host2 = cluster.add()
+    host2.change(lid=40)
+    cluster.subnet.restart_sm()
+    await trio.sleep(1)
+    assert (await host1.path(GID2)).dlid == 40
+    adapter = host1.port.adapter
+    if how == "fatal":
+        adapter.open_devices[0].fail()
+    else:
+        host1.machine.fabric.remove(adapter)
+        host1.machine.note_device_change()
+        await trio.sleep(1)
+        host1.machine.add_port(
+            host1.machine.add_adapter("ibsim0", adapter.guid), adapter.guid + 1, 11
+        )
+    await trio.sleep(60)
+    assert (await host1.path(GID2)).dlid == 40

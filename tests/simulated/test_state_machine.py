@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
+from ibacm.config.hosts import HostLine
 from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import SA_MAD, Attribute
@@ -40,6 +41,8 @@ options = st.fixed_dictionaries(
         "serve_stale": st.booleans(),
         "sa_notices": st.booleans(),
         "announce": st.booleans(),
+        "has_neighbours": st.booleans(),
+        "has_hosts_file": st.booleans(),
     }
 )
 
@@ -48,8 +51,14 @@ class World:
     """The subnet, what has been true on it, and what each host has been told."""
 
     def __init__(self, cluster, options):
-        self.cluster, self.subnet, self.options = cluster, cluster.subnet, options
+        self.cluster, self.subnet, self.options = cluster, cluster.subnet, options.copy()
         self.nodes = [cluster.add((0xFFFF, BLUE)) for _ in range(HOSTS)]
+        if self.options.pop("has_neighbours"):
+            ips = {node.machine.interfaces[0].address: node.gid for node in self.nodes}
+            for node in self.nodes:
+                node.machine.neighbours = ips
+        if self.options.pop("has_hosts_file"):
+            self.options["hosts"] = [HostLine(Address.of("host2"), self.nodes[1].gid)]
         self.roamer = self.nodes[0]  # it has the name "roaming"
         self.past_roamers = {self.roamer.gid}
         self.past_places = {(node.gid, node.lid) for node in self.nodes}
