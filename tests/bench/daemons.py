@@ -8,6 +8,7 @@ from pathlib import Path
 
 import libacm
 from tests.lab.driver import is_running
+from tests.processes import megabytes
 
 from .load import load_command
 
@@ -133,8 +134,7 @@ class Daemon:
 
     def memory(self):
         """The most that has been resident, in bytes."""
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+        return megabytes(self._process.pid, "VmHWM") * 1e6
 
     def context_switches(self):
         """Of all its threads. One that sleeps on makes none."""

@@ -41,6 +41,10 @@ class Figure:
     def median(self):
         return statistics.median(self.values)
 
+    def over(self, other):
+        """The median of each round's ratio. A shared machine's speed drifts between rounds."""
+        return statistics.median(a / b for a, b in zip(self.values, other.values))
+
     def brief(self):
         return f"{rounded(self.median / self.unit.size)} {self.unit.symbol}".strip()
 
@@ -51,7 +55,7 @@ class Figure:
 
 @attrs.frozen
 class Target:
-    """A bound on our median: in the figure's unit, or as a ratio to the figure beside it."""
+    """A bound on our median, in the figure's unit, or on its ratio to the figure beside it."""
 
     at_least: Optional[float] = None
     at_most: Optional[float] = None
@@ -79,7 +83,7 @@ class Line:
 
     @property
     def ratio(self):
-        return self.ours.median / self.beside.median
+        return self.ours.over(self.beside)
 
     @property
     def is_met(self):
@@ -111,10 +115,10 @@ class Growth:
 
     @property
     def is_met(self):
-        return self.whole.median <= 10 * GROWTH_ALLOWANCE * self.tenth.median
+        return self.whole.over(self.tenth) <= 10 * GROWTH_ALLOWANCE
 
     def cells(self):
-        factor = f"{self.whole.median / self.tenth.median:.1f}" if self.tenth.median else ""
+        factor = f"{self.whole.over(self.tenth):.1f}"
         return self.work, self.cost, self.tenth.brief(), self.whole.brief(), factor
 
 

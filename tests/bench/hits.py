@@ -2,10 +2,10 @@
 
 import time
 
-from tests.lab.driver import OUR_ACME
+from tests.lab.driver import OUR_ACME, OUR_IBACM
 
 from . import subnet
-from .daemons import require
+from .daemons import Daemon, require
 from .figures import (
     MEGABYTES,
     MICROSECONDS,
@@ -20,7 +20,11 @@ from .figures import (
 from .stage import columns
 
 _MOST_CLIENTS_OF_C = 1000  # it serves from select(), so aborts or refuses soon after
-_SCRAPE = "exec 3<>/dev/tcp/127.0.0.1/9125; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3; cat <&3"
+_RUNS_IN_AN_INTERVAL = 20
+_VISITS = r"""
+exec 3<>/dev/tcp/127.0.0.1/9125; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3; cat <&3
+"$0" status
+"""
 
 
 def _lid(number):
@@ -105,19 +109,34 @@ def tcp(stage):
 
 
 def watched(stage):
-    """Hits while Prometheus and an administrator watch."""
-    ours, seconds = stage.ours, 5 * stage.effort.seconds
+    """Hits while Prometheus and an administrator watch.
 
-    def rate(is_watched):
-        stage.preload(ours, "metrics_listen 127.0.0.1:9125\n" * is_watched)
-        generator = ours.begin_load(64, seconds, stage.destinations(_lid), to_all=True)
-        if is_watched:
-            time.sleep(seconds / 3)
-            script = f'{_SCRAPE}; "$0" status'
-            shown = stage.lab.run(ours.host, "bash", "-ec", script, OUR_ACME).stdout
+    A machine's speed drifts by more than 5% in 15 s. So short runs take turns, and an interval is
+    put together from one with the visits in it and the rest without.
+    """
+    seconds = 1.5 * stage.effort.seconds
+    ours, plain = stage.ours, Daemon(stage.lab, stage.peer.host, OUR_IBACM)
+
+    def rate(case):
+        daemon, is_visited = case
+        generator = daemon.begin_load(64, seconds, stage.destinations(_lid), to_all=True)
+        if is_visited:
+            time.sleep(seconds / 5)
+            shown = stage.lab.run(ours.host, "bash", "-ec", _VISITS, OUR_ACME).stdout
             require("ibacm_resolve_total" in shown, f"the scrape brought no counters: {shown}")
-        return ours.end_load(generator)["per_second"]
+        return daemon.end_load(generator)["per_second"]
 
-    with_watchers, without = stage.figures(RATE, rate, True, False)
-    work = f"Hits with a scrape and `acme status` every {seconds:g} s"
-    yield Line(work, with_watchers, Target(0.95), without, "without")
+    stage.peer.stop()
+    try:
+        stage.preload(plain)
+        stage.preload(ours, "metrics_listen 127.0.0.1:9125\n")
+        patient = stage.with_rounds(stage.effort.rounds**2 // 3 or 1)
+        visited, between, without = patient.alternate(
+            rate, (ours, True), (ours, False), (plain, False)
+        )
+    finally:
+        plain.stop()
+    runs = _RUNS_IN_AN_INTERVAL
+    rates = ((one + (runs - 1) * rest) / runs for one, rest in zip(visited, between))
+    work = f"Hits with a scrape and `acme status` every {runs * seconds:g} s"
+    yield Line(work, Figure(rates, RATE), Target(0.95), Figure(without, RATE), "metrics off")

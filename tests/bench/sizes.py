@@ -2,8 +2,6 @@
 
 import time
 
-import attrs
-
 from tests.lab.driver import gid_of
 
 from . import subnet
@@ -42,7 +40,7 @@ def _large_cache(stage, how, fill):
 def _above_idle(stage, *figures):
     stage.ours.start()
     base = stage.ours.memory()
-    return [Figure((value - base for value in each.values), MEGABYTES) for each in figures]
+    return [Figure((max(1, value - base) for value in each.values), MEGABYTES) for each in figures]
 
 
 def preloaded(stage):
@@ -62,8 +60,8 @@ def learnt(stage):
         gids = dict.fromkeys(names, gid_of(stage.peer.host))
         return daemon.start(subnet.hosts_options(stage.lab, daemon.host, gids), until=names[-1])
 
-    once = attrs.evolve(stage, effort=attrs.evolve(stage.effort, rounds=1))
-    yield from _large_cache(once, "from the SA", fill)
+    # Fewer rounds, since each takes 100,000 queries.
+    yield from _large_cache(stage.with_rounds(stage.effort.rounds // 3 or 1), "from the SA", fill)
 
 
 def routes(stage):

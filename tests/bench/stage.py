@@ -22,7 +22,7 @@ class Effort:
         return max(1, full // self.shrink)
 
 
-FULL = Effort(rounds=7, seconds=1.0, shrink=1)
+FULL = Effort(rounds=9, seconds=0.5, shrink=1)
 QUICK = Effort(rounds=1, seconds=0.05, shrink=100)
 
 
@@ -37,6 +37,9 @@ class Stage:
     @property
     def both(self):
         return self.ours, self.c
+
+    def with_rounds(self, rounds):
+        return attrs.evolve(self, effort=attrs.evolve(self.effort, rounds=rounds))
 
     def alternate(self, measure, *cases):
         """Each case's results, taken in turns so that a noisy moment falls on all alike."""

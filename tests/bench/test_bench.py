@@ -28,7 +28,7 @@ def test_refusals_do_not_count_as_answers(stage):
 
 
 def test_verdicts_follow_the_medians():
-    ours, c = Figure([1, 50_000, 900_000], RATE), Figure([100_000], RATE)
+    ours, c = Figure([1, 50_000, 900_000], RATE), Figure([100_000] * 3, RATE)
     assert [Line("", ours, Target(least), c).is_met for least in (0.5, 0.6)] == [True, False]
     assert [Line("", ours, Target(at_most=most), c).is_met for most in (0.5, 0.4)] == [True, False]
     assert [Line("", ours, limit(most)).is_met for most in (50, 49)] == [True, False]
