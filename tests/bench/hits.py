@@ -111,14 +111,14 @@ def tcp(stage):
 def watched(stage):
     """Hits while Prometheus and an administrator watch.
 
-    A machine's speed drifts by more than 5% in 15 s. So short runs take turns, and an interval is
-    put together from one with the visits in it and the rest without.
+    A machine's speed drifts by more than 5% within a second. So `metrics_listen` is weighed in
+    many short runs, and what the visits cost in one longer run is spread over their interval.
     """
-    seconds = 1.5 * stage.effort.seconds
+    effort = stage.effort
+    short, longer = effort.seconds / 5, 1.5 * effort.seconds
     ours, plain = stage.ours, Daemon(stage.lab, stage.peer.host, OUR_IBACM)
 
-    def rate(case):
-        daemon, is_visited = case
+    def rate(daemon, seconds=short, is_visited=False):
         generator = daemon.begin_load(64, seconds, stage.destinations(_lid), to_all=True)
         if is_visited:
             time.sleep(seconds / 5)
@@ -130,13 +130,11 @@ def watched(stage):
     try:
         stage.preload(plain)
         stage.preload(ours, "metrics_listen 127.0.0.1:9125\n")
-        patient = stage.with_rounds(stage.effort.rounds**2 // 3 or 1)
-        visited, between, without = patient.alternate(
-            rate, (ours, True), (ours, False), (plain, False)
-        )
+        visited, alone = stage.figures(RATE, lambda visit: rate(ours, longer, visit), True, False)
+        on, off = stage.with_rounds(2 * effort.rounds**2).figures(RATE, rate, ours, plain)
     finally:
         plain.stop()
-    runs = _RUNS_IN_AN_INTERVAL
-    rates = ((one + (runs - 1) * rest) / runs for one, rest in zip(visited, between))
-    work = f"Hits with a scrape and `acme status` every {runs * seconds:g} s"
-    yield Line(work, Figure(rates, RATE), Target(0.95), Figure(without, RATE), "metrics off")
+    kept = 1 - (1 - visited.over(alone)) / _RUNS_IN_AN_INTERVAL
+    work = f"Hits with a scrape and `acme status` every {_RUNS_IN_AN_INTERVAL * longer:g} s"
+    rates = Figure((kept * each for each in on.values), RATE)
+    yield Line(work, rates, Target(0.95), off, "metrics off")
