@@ -68,9 +68,13 @@ def pipeline(address, clients, requests):
     """Each connection keeps all its requests in flight, and reads only what has come."""
     for start in range(0, FLOOD, 250):
         if start % (FLOOD // 4) == 0:
-            sock = clients.enter_context(connect(address))
+            sock, unread = clients.enter_context(connect(address)), bytearray()
         sock.sendall(b"".join(requests[start : start + 250]) + message(PERF_QUERY))
-        sock.recv(1 << 20)
+        # Up to the counters: a client that ran ahead without reading would no longer be read from.
+        while PERF_QUERY not in [reply.opcode & 0x0F for reply in take_replies(unread)]:
+            received = sock.recv(1 << 20)
+            assert received
+            unread += received
 
 
 def pipelined(address, clients):
