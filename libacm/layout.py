@@ -6,6 +6,7 @@ hit. `Layout` reads the declaration once and derives a `struct` codec from it.
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -65,6 +66,11 @@ class Layout(Generic[Record]):
         self._struct = struct.Struct(order + "".join(code.lstrip("<>=") for code in codes))
         names = [field.name for field in attrs.fields(record)]  # type: ignore[arg-type]
         self._fields.sort(key=lambda field: names.index(field.name))
+        # Most fields are a whole word as it is, and `decode` spends no Python on those.
+        numbered = list(enumerate(self._fields))
+        self._pick = operator.itemgetter(*(field.word for field in self._fields), 0)
+        self._bit_fields = [(index, each.shift, each.mask) for index, each in numbered if each.mask]
+        self._converted = [(index, each.decode) for index, each in numbered if each.decode]
 
     def _add(self, member: Any) -> str:
         if member.name is None:
@@ -95,10 +101,11 @@ class Layout(Generic[Record]):
             words = self._struct.unpack_from(data, offset)
         except struct.error:
             raise ValueError(f"{self.record.__name__} needs {self.size} bytes") from None
-        values = []
-        for _, word, shift, mask, decode, _ in self._fields:
-            value = words[word] >> shift & mask if mask else words[word]
-            values.append(decode(value) if decode else value)
+        *values, _ = self._pick(words)  # one more, since a lone item would not come as a tuple
+        for index, shift, mask in self._bit_fields:
+            values[index] = values[index] >> shift & mask
+        for index, decode in self._converted:
+            values[index] = decode(values[index])
         return self.record(*values)
 
     def encode(self, record: Record) -> bytes:

@@ -16,7 +16,7 @@ from libacm.addresses import NO_GID, Gid
 from libacm.layout import Layout, converted
 from libacm.path import GID_FIELD
 
-from .interface import QKEY, Datagram, FabricError, Target
+from .interface import QKEY, SEND_PATIENCE, Datagram, FabricError, Target
 
 _MAD_SIZE = 256
 _LARGEST_READ = 4096
@@ -154,7 +154,10 @@ class MadChannel:
         if is_request and payload[_ATTRIBUTE] == _INFORM_INFO and not self._takes_reports:
             self._take_reports()
         try:
-            await self._write(self._envelope(target, is_request) + payload)
+            with trio.fail_after(SEND_PATIENCE):
+                await self._write(self._envelope(target, is_request) + payload)
+        except trio.TooSlowError:
+            raise FabricError("cannot send: the kernel's MAD layer takes nothing") from None
         except OSError as error:
             raise self._failure("send through", error) from None
 

@@ -14,7 +14,7 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 
 from libacm.addresses import Gid
 
-from .interface import QKEY, Datagram, FabricError, NotPermitted, Target
+from .interface import QKEY, SEND_PATIENCE, Datagram, FabricError, NotPermitted, Target
 from .verbs_errors import error_code, explained, release
 from .verbs_native import NativeContext
 from .verbs_queues import (
@@ -114,10 +114,14 @@ class VerbsChannel:
                 self._recover()
             return condition()
 
-        if not holds():
+        if holds():
+            return
+        with trio.move_on_after(SEND_PATIENCE):
             async with self._awaiting_sends:
                 while not holds():
                     await self._sends.completions.wait()
+            return
+        raise FabricError("cannot send: the adapter does not complete it")
 
     async def receive(self) -> Datagram:
         await trio.lowlevel.checkpoint_if_cancelled()

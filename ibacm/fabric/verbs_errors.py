@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import resource
-from collections.abc import Iterator
 from typing import Any
 
 from pyverbs.pyverbs_error import PyverbsError
@@ -21,16 +19,29 @@ def error_code(error: Exception) -> int:
     return 0 if code == -1 else abs(code)
 
 
-@contextlib.contextmanager
-def explained(action: str, *, pins_memory: bool = False) -> Iterator[None]:
-    """Raise `FabricError("cannot <action>: <why>")` for whatever fails inside."""
-    try:
-        yield
-    except (PyverbsError, OSError) as error:
+class explained:
+    """Raises `FabricError("cannot <action>: <why>")` for whatever fails inside.
+
+    Every datagram passes through several, and a generator would cost three times as much.
+    """
+
+    __slots__ = ("_action", "_pins_memory")
+
+    def __init__(self, action: str, *, pins_memory: bool = False) -> None:
+        self._action = action
+        self._pins_memory = pins_memory
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, (PyverbsError, OSError)):
+            return
         code = error_code(error)
-        message = f"cannot {action}: {os.strerror(code) if code else error}"
+        message = f"cannot {self._action}: {os.strerror(code) if code else error}"
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        if pins_memory and code in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY:
+        is_short = code in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY
+        if self._pins_memory and is_short:
             message += (
                 f"; raise the limit on locked memory, now {limit // 1024} KiB (`ulimit -l`, "
                 "or LimitMEMLOCK= under systemd), or lower recv_depth"

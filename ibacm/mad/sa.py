@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import operator
 
 import attrs
 from construct import BitsInteger, Bytes, Int8ub, Int16ub, Int32ub, Int64ub, Padding
@@ -62,6 +64,15 @@ class SaMad:
     rmpp: bytes = b""
     sm_key: int = 0
     attribute_offset: int = 0
+
+
+@attrs.frozen
+class PathGoal:
+    """Where a path record leads: enough to match a reply to its query, and quicker to read."""
+
+    guid: int
+    dlid: int
+    pkey: int
 
 
 @attrs.frozen
@@ -132,6 +143,15 @@ SA_MAD = Layout(
     "mask" / Int64ub,
     "record" / Bytes(200),
 )
+PATH_GOAL = Layout(
+    PathGoal,
+    Padding(16),
+    "guid" / Int64ub,
+    Padding(16),
+    "dlid" / Int16ub,
+    Padding(8),
+    "pkey" / Int16ub,
+)
 MC_MEMBER_RECORD = Layout(
     McMemberRecord,
     "mgid" / GID_FIELD,
@@ -179,13 +199,14 @@ _PATH_MASK_BITS = {
     for index, name in enumerate(attrs.fields_dict(PathRecord))
     if name not in ("raw_traffic", "num_paths", "preference")
 }
+_path_fields = operator.attrgetter(*_PATH_MASK_BITS)
+_UNSET = _path_fields(PathRecord())
 
 
 def path_mask(path: PathRecord) -> int:
     """The component mask that asks for every field that is set."""
-    return sum(
-        bit for name, bit in _PATH_MASK_BITS.items() if getattr(path, name) not in (0, NO_GID)
-    )
+    is_set = map(operator.ne, _path_fields(path), _UNSET)
+    return sum(itertools.compress(_PATH_MASK_BITS.values(), is_set))
 
 
 def parse_sa_mad(payload: bytes) -> SaMad:

@@ -68,12 +68,15 @@ class Question:
 @attrs.define(eq=False)
 class _Exchange:
     tid: int
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    tasks: list[trio.CancelScope] = attrs.Factory(list)  # none, if it is answered promptly
+    answered: Signal = attrs.Factory(Signal)
     group_joined: Signal = attrs.Factory(Signal)
-    is_pacing: bool = False  # it holds a slot, for the request that it has just sent
-    is_in_neighbour_table: bool = False
     sent: int = 0
     problem: str = ""
+
+    def add_task(self) -> trio.CancelScope:
+        self.tasks.append(trio.CancelScope())
+        return self.tasks[-1]
 
 
 class Asker:
@@ -116,23 +119,16 @@ class Asker:
         self._line.discard(question)
         if question.exchange:
             self._by_tid.pop(question.exchange.tid, None)
-            question.exchange.scope.cancel()
+            question.exchange.answered.set()
+            for task in question.exchange.tasks:
+                task.cancel()
 
     def is_asking(self, tid: int) -> bool:
         return tid in self._by_tid
 
     def take_response(self, tid: int, sighting: Sighting) -> None:
-        question = self._by_tid.get(tid)
-        if question is None:
-            return
-        exchange = question.exchange
-        assert exchange
-        no_retry_waits = self._retry_turns.value == self._retry_turns.max_value
-        if exchange.is_pacing and self._line and no_retry_waits:
-            # Passed on directly, the slot is in use two turns of trio's loop sooner.
-            exchange.is_pacing = False
-            self._start_next()
-        self._finish(question, sighting)
+        if tid in self._by_tid:
+            self._finish(self._by_tid[tid], sighting)
 
     def ask_again(self) -> None:
         """We have joined the group, perhaps anew, so earlier requests may have gone nowhere."""
@@ -145,7 +141,7 @@ class Asker:
         group = self._groups.base
         if group:
             request = PeerRequest(next(self._tids), list(self._groups.joined), address, address)
-            async with self._slots:
+            async with self._retry_turns, self._slots:
                 with contextlib.suppress(FabricError):
                     await self._place.outlet.send(group_target(group), request.encode())
                 await trio.sleep(PACE)
@@ -156,17 +152,32 @@ class Asker:
                 await self._refuse_the_hopeless()
                 await self._line.wait()
                 await self._slots.acquire()
-                if self._line:
-                    self._start_next()
-                else:
-                    self._slots.release()
+                self._nursery.start_soon(self._use_slot)
         raise AssertionError("unreachable")
 
-    def _start_next(self) -> None:
-        question = self._line.pop()
-        question.exchange = _Exchange(next(self._tids))
-        self._by_tid[question.exchange.tid] = question
-        self._nursery.start_soon(self._pursue, question, question.exchange)
+    async def _use_slot(self) -> None:
+        """Send first tries until a retry wants the slot. Most questions need no more."""
+        try:
+            while self._line:
+                await self._begin(self._line.pop())
+                is_wanted = self._retry_turns.value != self._retry_turns.max_value
+                if is_wanted or self._unanswered >= _HOPELESS_SENDS:
+                    return
+        finally:
+            self._slots.release()
+
+    async def _begin(self, question: Question) -> None:
+        exchange = question.exchange = _Exchange(next(self._tids))
+        self._by_tid[exchange.tid] = question
+        began = trio.current_time()
+        if question.address.is_ip:
+            self._nursery.start_soon(self._ask_the_kernel, question, exchange, exchange.add_task())
+        if self.forbidden:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._send(question, exchange, question.last_owner)
+        if exchange.tid in self._by_tid:
+            self._nursery.start_soon(self._pursue, question, exchange, exchange.add_task(), began)
 
     def _finish(self, question: Question, result: Sighting | NotFound) -> None:
         if question.exchange and question.exchange.tid not in self._by_tid:
@@ -179,93 +190,81 @@ class Asker:
     def _note_answer(self) -> None:
         self._unanswered = max(0, self._unanswered - 8)
 
-    def _stop_pacing(self, exchange: _Exchange) -> None:
-        if exchange.is_pacing:
-            exchange.is_pacing = False
-            self._slots.release()
+    async def _ask_the_kernel(
+        self, question: Question, exchange: _Exchange, scope: trio.CancelScope
+    ) -> None:
+        place, host = self._place, self._place.context.host
+        with scope:
+            gid = await host.find_neighbour(question.address, place.state.gid, place.pkey)
+            if gid and exchange.tid in self._by_tid:
+                exchange.answered.set()
+                self._note_answer()
+                self._done(question.about, Sighting(gid))
+                await trio.sleep(_OWNERS_LAST_WORD)
+                self._finish(question, NotFound(Status.SUCCESS, ""))
 
-    async def _pursue(self, question: Question, exchange: _Exchange) -> None:
-        """Starts with a slot."""
-        with exchange.scope:
-            if question.address.is_ip:
-                async with trio.open_nursery() as race:
-                    race.start_soon(self._ask_the_kernel, question, exchange)
-                    await self._ask_the_fabric(question, exchange)
-            else:  # a nursery would add a tenth to the cost of the lookup
-                await self._ask_the_fabric(question, exchange)
+    async def _pursue(
+        self, question: Question, exchange: _Exchange, scope: trio.CancelScope, sent_at: float
+    ) -> None:
+        """All that follows a first try with no prompt answer."""
+        with scope:
+            if self.forbidden:
+                await trio.sleep(_UNICAST_PATIENCE if question.address.is_ip else 0)
+                story = "asked no peer: the daemon lacks CAP_NET_RAW"
+                self._finish(question, NotFound(Status.ENODATA, story))
+                return
+            if question.last_owner:
+                await trio.sleep(_UNICAST_PATIENCE)
+                self._place.tally.count(Count.ADDR_QUERY)
+                sent_at = await self._send_again(question, exchange)
+            await self._wait_and_retry(question, exchange, sent_at)
+            self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
+            self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
 
-    async def _ask_the_fabric(self, question: Question, exchange: _Exchange) -> None:
-        if self.forbidden:
-            self._slots.release()
-            await trio.sleep(_UNICAST_PATIENCE if question.address.is_ip else 0)
-            story = "asked no peer: the daemon lacks CAP_NET_RAW"
-            self._finish(question, NotFound(Status.ENODATA, story))
-            return
-        await self._ask_peers(question, exchange)
-        self._place.context.statistics.timeouts[Stage.ADDRESS] += 1
-        self._finish(question, NotFound(Status.ETIMEDOUT, self._story(question, exchange)))
-
-    async def _ask_the_kernel(self, question: Question, exchange: _Exchange) -> None:
-        place = self._place
-        gid = await place.context.host.find_neighbour(question.address, place.state.gid, place.pkey)
-        if gid and exchange.tid in self._by_tid:
-            exchange.is_in_neighbour_table = True
-            self._stop_pacing(exchange)
-            self._note_answer()
-            self._done(question.about, Sighting(gid))
-            await trio.sleep(_OWNERS_LAST_WORD)
-            self._finish(question, NotFound(Status.SUCCESS, ""))
-
-    async def _ask_peers(self, question: Question, exchange: _Exchange) -> None:
-        context = self._place.context
-        if question.last_owner:
-            await self._send(question, exchange, question.last_owner)
-            await trio.sleep(_UNICAST_PATIENCE)
-            self._place.tally.count(Count.ADDR_QUERY)
-            await self._take_slot_again()
-        tries = extra_tries = 0
-        while True:
-            code = min(self._place.state.subnet_timeout, _LONGEST_SUBNET_TIMEOUT)
-            now, subnet_delay = trio.current_time(), 2.0 ** (code - 8)
-            deadline = now + (context.options.timeout + subnet_delay) / 1000
+    async def _wait_and_retry(
+        self, question: Question, exchange: _Exchange, sent_at: float
+    ) -> None:
+        place, context = self._place, self._place.context
+        extra_tries = 0
+        for tries in itertools.count(1):
+            subnet_delay = 2.0 ** (min(place.state.subnet_timeout, _LONGEST_SUBNET_TIMEOUT) - 8)
+            deadline = sent_at + (context.options.timeout + subnet_delay) / 1000
             # Just after an event the peer may not be back in the group, so we soon ask again.
-            is_early = now < self._place.event_at + _SETTLING and extra_tries < _MOST_EXTRA_TRIES
+            is_early = sent_at < place.event_at + _SETTLING and extra_tries < _MOST_EXTRA_TRIES
             if is_early:
-                deadline = min(deadline, now + _SETTLING / 4)
-            await self._send(question, exchange)
-            tries += 1
+                deadline = min(deadline, sent_at + _SETTLING / 4)
             if await exchange.group_joined.wait_until(deadline) or is_early:
                 extra_tries = min(extra_tries + 1, _MOST_EXTRA_TRIES)
             if tries - extra_tries > context.options.retries:
                 return
             context.statistics.retries[Stage.ADDRESS] += 1
-            await self._take_slot_again()
+            sent_at = await self._send_again(question, exchange)
 
-    async def _take_slot_again(self) -> None:
+    async def _send_again(self, question: Question, exchange: _Exchange) -> float:
+        """Returns when it was sent."""
         async with self._retry_turns:
             await self._slots.acquire()
-
-    async def _send(
-        self, question: Question, exchange: _Exchange, to: Target | None = None
-    ) -> None:
-        """Send to the group unless told otherwise, and give up the slot once the pace allows."""
-        exchange.is_pacing = True
         try:
-            self._unanswered = min(self._unanswered + 1, _HOPELESS_SENDS + 50)
-            group = self._groups.base
-            if group and not exchange.scope.cancel_called:
-                groups = list(self._groups.joined)
-                source = self._place.source_like(question.source)
-                request = PeerRequest(exchange.tid, groups, question.address, source)
-                try:
-                    payload = request.encode(self._source_tag)
-                    await self._place.outlet.send(to or group_target(group), payload)
-                    exchange.sent += to is None
-                except FabricError as error:
-                    exchange.problem = str(error)
-            await trio.sleep(0 if exchange.is_in_neighbour_table else PACE)
+            sent_at = trio.current_time()
+            await self._send(question, exchange, None)
+            return sent_at
         finally:
-            self._stop_pacing(exchange)
+            self._slots.release()
+
+    async def _send(self, question: Question, exchange: _Exchange, to: Target | None) -> None:
+        """Send to the group unless told otherwise, and return once the slot may be used again."""
+        self._unanswered = min(self._unanswered + 1, _HOPELESS_SENDS + 50)
+        group = self._groups.base
+        if group and exchange.tid in self._by_tid:
+            source = self._place.source_like(question.source)
+            request = PeerRequest(exchange.tid, list(self._groups.joined), question.address, source)
+            try:
+                payload = request.encode(self._source_tag)
+                await self._place.outlet.send(to or group_target(group), payload)
+                exchange.sent += to is None
+            except FabricError as error:
+                exchange.problem = str(error)
+        await exchange.answered.wait_until(trio.current_time() + PACE)
 
     def _story(self, question: Question, exchange: _Exchange) -> str:
         group = self._groups.base

@@ -17,6 +17,7 @@ from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
 from ..limits import Quota
+from ..mad.sa import PATH_GOAL
 from .asker import Asker, NotFound, Question, Sighting, count_tries
 from .cache import Cache
 from .counters import Count
@@ -360,13 +361,11 @@ class Lookups:
         lookup = entry.lookup
         assert lookup
         lookup.query = None
-        story = (
-            f"route stage: asked the SA at LID {self._place.state.sm_lid}"
-            f" {count_tries(outcome.tries)}: {outcome.cause}"
-        )
         if not outcome.status:
-            self._take_route(entry, lookup, outcome.record[: PATH_RECORD.size], story)
-        elif outcome.denied:
+            self._take_route(entry, lookup, outcome)
+            return
+        story = self._route_story(outcome, outcome.cause)
+        if outcome.denied:
             story += ", so the port is probably down, gone or not in this partition"
             self._take_denial(entry, lookup, outcome.status, story)
         elif self._may_serve_stale(entry):
@@ -380,14 +379,19 @@ class Lookups:
         else:
             self._fail(entry, lookup, outcome.status, story)
 
-    def _take_route(self, entry: Destination, lookup: Lookup, record: bytes, story: str) -> None:
-        path = PATH_RECORD.decode(record)
-        gid = entry.gid or path.dgid
+    def _route_story(self, outcome: Outcome, cause: str) -> str:
+        sa = f"the SA at LID {self._place.state.sm_lid}"
+        return f"route stage: asked {sa} {count_tries(outcome.tries)}: {cause}"
+
+    def _take_route(self, entry: Destination, lookup: Lookup, outcome: Outcome) -> None:
+        record = outcome.record[: PATH_RECORD.size]
+        lid = PATH_GOAL.decode(record).dlid
+        gid = entry.gid or PATH_RECORD.decode(record).dgid
         if not entry.has_address:  # it ran out, or was flushed, while the SA thought
             self._advance(entry)
-        elif not self.cache.heard_elsewhere(gid, path.dlid, since=lookup.news):
-            self.cache.set_route(entry, record, gid, path.dlid, Origin.SA)
-            self._on_route(gid, path.dlid)
+        elif not self.cache.heard_elsewhere(gid, lid, since=lookup.news):
+            self.cache.set_route(entry, record, gid, lid, Origin.SA)
+            self._on_route(gid, lid)
             if entry.address_is_suspect and lookup.waiters and not lookup.had_second_grace:
                 # However long the SA took, the address's owner gets its time to answer.
                 entry.is_overdue, lookup.had_second_grace = False, True
@@ -398,8 +402,8 @@ class Lookups:
             self._query(entry, lookup)
         else:
             lookup.news = self.cache.news
-            story += f"it names LID {path.dlid}, but the peer speaks from another"
-            self._fail(entry, lookup, Status.ENODATA, story)
+            cause = f"it names LID {lid}, but the peer speaks from another"
+            self._fail(entry, lookup, Status.ENODATA, self._route_story(outcome, cause))
 
     def _take_denial(self, entry: Destination, lookup: Lookup, status: int, story: str) -> None:
         gid = entry.gid

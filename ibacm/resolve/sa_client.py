@@ -12,12 +12,11 @@ from typing import NoReturn
 import attrs
 import trio
 
-from libacm.addresses import NO_GID
-from libacm.path import PATH_RECORD, PathRecord
+from libacm.path import PathRecord
 from libacm.wire import Status
 
 from ..fabric.interface import FIRST_MULTICAST_LID, PARTITION_MASK, FabricError
-from ..mad.sa import BUSY, SA_MAD, Attribute, Method, SaMad, SaStatus, path_mask
+from ..mad.sa import BUSY, PATH_GOAL, SA_MAD, Attribute, Method, SaMad, SaStatus, path_mask
 from .context import Context
 from .counters import Stage
 from .sa_link import TID_MASK, SaLink
@@ -62,7 +61,7 @@ class Query:
 class _Exchange:
     """A query whose turn has come."""
 
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    is_over: bool = False
     woken: Signal = attrs.Factory(Signal)
     tids: list[int] = attrs.Factory(list)
     reply: SaMad | None = None
@@ -72,12 +71,16 @@ class _Exchange:
     early_retries: int = 0
     send_error: str = ""
 
+    def has_news(self, restarts_when_sent: int) -> bool:
+        return self.is_over or self.reply is not None or self.restarts != restarts_when_sent
+
 
 class SaClient:
     def __init__(self, context: Context, link: SaLink) -> None:
         self._context = context
         self._link = link
         self.window = Window(context)
+        self._nursery: trio.Nursery | None = None
         self._line: Line[Query] = Line()
         self._open: collections.OrderedDict[Query, None] = collections.OrderedDict()
         self._silence_changed = Signal()
@@ -119,7 +122,8 @@ class SaClient:
         self._line.discard(query)
         if query.exchange:
             self._forget_tries(query.exchange)
-            query.exchange.scope.cancel()
+            query.exchange.is_over = True
+            query.exchange.woken.set()
         if not self._open and self._unanswered > _TRIES_TO_A_DEAD_SA:
             self._silence_changed.set()
 
@@ -149,23 +153,33 @@ class SaClient:
 
     async def run(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
+            self._nursery = nursery
             nursery.start_soon(self._give_up_on_silence)
-            while True:
-                await self._line.wait()
-                await self.window.acquire()
-                if not self._line:
-                    self.window.release()
-                    continue
-                query = self._line.pop()
-                query.exchange = _Exchange()
-                nursery.start_soon(self._pursue, query, query.exchange)
+            try:
+                while True:
+                    await self._line.wait()
+                    await self.window.acquire()
+                    if self._line:
+                        self._start(nursery, self._line.pop())
+                    else:
+                        self.window.release()
+            finally:
+                self._nursery = None
         raise AssertionError("unreachable")
 
     def _submit(self, query: Query, *, urgent: bool = False, can_wait: bool = False) -> None:
         if not self._open:
             self._unanswered = 0
         self._open[query] = None
-        self._line.add(query, urgent=urgent, can_wait=can_wait)
+        nursery = self._nursery
+        if nursery and not self._line and self.window.take_if_free():
+            self._start(nursery, query)
+        else:
+            self._line.add(query, urgent=urgent, can_wait=can_wait)
+
+    def _start(self, nursery: trio.Nursery, query: Query) -> None:
+        query.exchange = _Exchange()
+        nursery.start_soon(self._pursue, query, query.exchange)
 
     def _forget_tries(self, exchange: _Exchange) -> None:
         for tid in exchange.tids:
@@ -179,18 +193,19 @@ class SaClient:
 
     async def _pursue(self, query: Query, exchange: _Exchange) -> None:
         """Starts with a place in the window."""
-        with exchange.scope:
-            while True:
-                await self._try(query, exchange)
-                if exchange.reply:
-                    self._finish(query, _outcome_of(exchange.reply, exchange.tries))
-                    return
-                free_tries = exchange.busy_replies + exchange.restarts + exchange.early_retries
-                spent = exchange.tries - free_tries > self._context.options.retries
-                if spent or exchange.busy_replies >= _MOST_BUSY_REPLIES:
-                    self._time_out(query)
-                    return
-                await self.window.acquire()
+        while True:
+            await self._try(query, exchange)
+            if exchange.is_over:
+                return
+            if exchange.reply:
+                self._finish(query, _outcome_of(exchange.reply, exchange.tries))
+                return
+            free_tries = exchange.busy_replies + exchange.restarts + exchange.early_retries
+            spent = exchange.tries - free_tries > self._context.options.retries
+            if spent or exchange.busy_replies >= _MOST_BUSY_REPLIES:
+                self._time_out(query)
+                return
+            await self.window.acquire()
 
     async def _try(self, query: Query, exchange: _Exchange) -> None:
         """Send once and wait. Gives up the place in the window."""
@@ -198,12 +213,11 @@ class SaClient:
         sent_at, restarts = trio.current_time(), exchange.restarts
         try:
             # The reply to an earlier try may have come while this one waited for its place.
-            if exchange.reply is None and query in self._open:
-                with trio.move_on_at(sent_at + timeout):
-                    await self._send(query, exchange)
+            if exchange.reply is None and not exchange.is_over:
+                await self._send(query, exchange)
             patience = self.window.patience(timeout)
             await _wait_for_news(exchange, restarts, sent_at + patience)
-            if exchange.reply is None and exchange.restarts == restarts:
+            if not exchange.has_news(restarts):
                 self.window.note_trouble(sent_at, silent=True)
                 # An SA that answers the others has lost this one; why wait out the time-out?
                 is_lost = patience < timeout and self.last_answer >= sent_at - _JUST_BEFORE
@@ -286,18 +300,18 @@ class SaClient:
 
 
 async def _wait_for_news(exchange: _Exchange, restarts: int, deadline: float) -> None:
-    while exchange.reply is None and exchange.restarts == restarts:
+    while not exchange.has_news(restarts):
         if not await exchange.woken.wait_until(deadline):
             return
 
 
 def _is_answer_to(question: bytes, answer: bytes) -> bool:
-    asked, got = PATH_RECORD.decode(question), PATH_RECORD.decode(answer)
+    asked, got = PATH_GOAL.decode(question), PATH_GOAL.decode(answer)
     return (
         got.dlid != 0
         and asked.dlid in (0, got.dlid)
         # OpenSM answers for a link-local GID with the subnet's own prefix.
-        and (asked.dgid == NO_GID or asked.dgid.packed[8:] == got.dgid.packed[8:])
+        and asked.guid in (0, got.guid)
         and (got.dlid >= FIRST_MULTICAST_LID or not (asked.pkey ^ got.pkey) & PARTITION_MASK)
     )
 

@@ -62,7 +62,8 @@ class SaLink:
 
     async def send(self, payload: bytes) -> None:
         if not (self.problem or self._opened.is_set()):
-            await self._opened.wait()
+            with trio.move_on_after(1):
+                await self._opened.wait()
         if self.problem or not self._state.active:
             raise FabricError(self.problem or "the port is down")
         await self._outlet.send(self._target, payload)

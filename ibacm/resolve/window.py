@@ -47,12 +47,15 @@ class Window:
             return timeout
         return min(timeout, max(_LEAST_PATIENCE, 4 * self._usual) * (1 << self._silences))
 
-    async def acquire(self) -> None:
+    def take_if_free(self) -> bool:
         if trio.current_time() - self._timed_at > _MEMORY and not self._silences:
             self.start_over()
-        if self._in_flight < self.size and not self._waiting:
-            self._in_flight += 1
-        else:
+        is_free = self._in_flight < self.size and not self._waiting
+        self._in_flight += is_free
+        return is_free
+
+    async def acquire(self) -> None:
+        if not self.take_if_free():
             await self._waiting.park()
 
     def release(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import os
 import signal
@@ -144,6 +145,9 @@ class Service:
             await nursery.start(daemon.run, self._sockets)
             logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, self._sockets.clients)))
             self._serve_operators(nursery, daemon)
+            # What exists by now lives for ever, and a burst of lookups makes little garbage.
+            gc.freeze()
+            gc.set_threshold(20_000)
             self._notify("READY=1")
             on_serving()
 

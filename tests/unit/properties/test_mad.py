@@ -82,3 +82,10 @@ def test_a_path_mask_has_the_bit_of_each_field_that_is_set(names):
     path = PathRecord(**{name: "::1" if name.endswith("gid") else 1 for name in names})
     expected = sum(1 << MASK_BITS[name] for name in names & MASK_BITS.keys())
     assert sa.path_mask(path) == expected | (expected & 1) << 1
+
+
+@given(fields)
+def test_a_paths_goal_is_what_the_whole_record_says(record):
+    path = PathRecord.from_bytes(record)
+    guid = int.from_bytes(path.dgid.packed[8:], "big")
+    assert sa.PATH_GOAL.decode(record) == sa.PathGoal(guid, path.dlid, path.pkey)
