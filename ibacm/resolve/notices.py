@@ -40,14 +40,17 @@ class Notices:
         sa: SaClient,
         label: Callable[[], str],
         on_change: Callable[[Gid, bool], None],
+        on_gap: Callable[[], None],
     ) -> None:
+        """`on_gap` is called once we are subscribed again, as we may have missed reports."""
         self._context = context
         self._link = link
         self._sa = sa
         self._label = label
         self._on_change = on_change
+        self._on_gap = on_gap
         self._again = Signal()
-        self._may_be_subscribed = False
+        self._may_be_subscribed = self._has_subscribed = False
 
     def renew(self) -> None:
         """A new SM knows nothing of us."""
@@ -102,5 +105,8 @@ class Notices:
                     f" (LID {self._link.sm_lid}): {outcome.cause}; will try again"
                 )
                 return False
+        if self._has_subscribed:
+            self._on_gap()
+        self._has_subscribed = True
         self._context.log.info("%s: subscribed to the SA's notices", self._label())
         return True

@@ -34,7 +34,9 @@ class Port:
         self.state = PortState(active=False)
         self.link = SaLink(context, device, number, self.__str__)
         self.sa = SaClient(context, self.link)
-        self._notices = Notices(context, self.link, self.sa, self.__str__, self._came_or_went)
+        self._notices = Notices(
+            context, self.link, self.sa, self.__str__, self._came_or_went, self._missed_notices
+        )
         self._endpoints: dict[int, Endpoint] = {}
         self._unstarted: list[Endpoint] = []
         self._endpoint_added = Signal()
@@ -180,6 +182,10 @@ class Port:
                 endpoint.lookups.port_came_or_went(gid)
             if came:  # we cannot tell which names or which LID it has
                 endpoint.cache.void_failures()
+
+    def _missed_notices(self) -> None:
+        for endpoint in self._endpoints.values():
+            endpoint.lookups.suspect_all()
 
     async def _hear_sa(self, mad: SaMad) -> None:
         if (mad.method, mad.attribute) == (Method.REPORT, Attribute.NOTICE):

@@ -31,6 +31,7 @@ class SaLink:
         self._session = trio.CancelScope()
         self._changed = Signal()
         self._opened = trio.Event()
+        self._has_opened = False
         self.problem = ""
         self.transport = context.options.sa_transport
 
@@ -84,7 +85,7 @@ class SaLink:
 
     async def run(
         self,
-        opened: Callable[[], None],
+        reopened: Callable[[], None],
         handle: Callable[[SaMad], Awaitable[None]],
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
@@ -96,7 +97,7 @@ class SaLink:
             started = trio.current_time()
             try:
                 with trio.CancelScope() as self._session:
-                    await self._serve(self._open(), opened, handle, leave)
+                    await self._serve(self._open(), reopened, handle, leave)
             except FabricError as error:
                 if str(error) != self.problem:
                     self._context.report(f"{self._label()}: cannot reach the SA: {error}")
@@ -124,14 +125,16 @@ class SaLink:
     async def _serve(
         self,
         channel: Channel,
-        opened: Callable[[], None],
+        reopened: Callable[[], None],
         handle: Callable[[SaMad], Awaitable[None]],
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
         self._outlet.channel, self.problem = channel, ""
         self._opened.set()
         try:
-            opened()
+            if self._has_opened:
+                reopened()
+            self._has_opened = True
             while True:
                 await handle(await self.receive())
         finally:

@@ -23,6 +23,10 @@ class Signal:
     def set(self) -> None:
         self._event.set()
 
+    def clear(self) -> None:
+        if self._event.is_set():
+            self._event = trio.Event()
+
     async def wait(self) -> None:
         await self._event.wait()
         self._event = trio.Event()
@@ -96,6 +100,7 @@ async def keep_registered(
     """Call `register` until it succeeds, and start over whenever `again` is set."""
     while True:
         for pause in back_off(random, 0.5, 30):
+            again.clear()
             if await register():
                 await again.wait()
                 break
@@ -103,4 +108,3 @@ async def keep_registered(
                 break
         # Every node has had the same event, and events come in bursts.
         await trio.sleep(random.uniform(0.02, 0.2))
-        await again.wait_until(trio.current_time() + 0.001)

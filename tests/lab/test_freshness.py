@@ -66,11 +66,13 @@ def test_notices_tell_of_a_peer_that_goes_and_comes(lab, transport):
     port, wire = Gid(gid_of("host2")), Wire(lab)
     options = f"sa_notices yes\nsa_transport {transport}\nnegative_timeout 3600\ntimeout 500\n"
     pid = lab.start_ours("host1", options)
-    wait_for(lambda: subscriptions(wire) == subscribed)
+    wait_for(lambda: "subscribed" in lab.log("host1"))
+    assert subscriptions(wire) == subscribed
 
     wire = Wire(lab)
     lab("sm", "restart")
-    wait_for(lambda: subscriptions(wire) == subscribed, what="a subscription with the new SM")
+    wait_for(lambda: lab.log("host1").count("subscribed") > 1, what="a new subscription")
+    assert subscriptions(wire) == subscribed
     wait_for_path(lab, "host1", port, dlid=12)
 
     wire = Wire(lab)

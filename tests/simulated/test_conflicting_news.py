@@ -178,3 +178,18 @@ async def test_peers_behind_one_router_do_not_doubt_each_other(autojump_clock, c
     await trio.sleep(1)
     assert [(await host1.path(gid)).dlid for gid in far * 2] == [12] * 6
     assert host1.counters.route_query == 3
+
+
+async def test_a_port_that_goes_before_we_have_subscribed_again_is_not_missed(
+    autojump_clock, cluster
+):
+    host1 = await cluster.add().start(sa_notices=True)
+    host2 = cluster.add()
+    await trio.sleep(1)
+    assert len(host1.log.lines("subscribed")) == 1
+    cluster.subnet.restart_sm()
+    await trio.sleep(0.001)
+    await host1.path(GID2)
+    host2.change(active=False)
+    await trio.sleep(1)
+    assert await host1.status(GID2) == Status.ENODATA
