@@ -76,6 +76,16 @@ class Cache:
         del self._entries[_key(entry.key, entry.variant)]
         self._spare.pop(entry, None)
 
+    def clear(self) -> None:
+        """Undo the links too: left to the garbage collector, a full cache could linger for ever."""
+        for entry in self._entries.values():
+            entry.peer = entry.earlier = entry.later = None
+            _clear_route(entry)
+        self._entries.clear()
+        self._spare.clear()
+        self._failed.clear()
+        self._peers = Peers(self._place)
+
     def remove_if_empty(self, entry: Destination) -> None:
         if not (entry.peer or entry.path or entry.lookup or entry.failure) and entry in self:
             self.remove(entry)

@@ -196,8 +196,7 @@ class Lookups:
             self._advance(entry)
 
     def close(self, status: int) -> None:
-        for entry in self.cache:
-            entry.good_until = PAST
+        self.cache.clear()
         for entry, lookup in list(self._active.items()):
             self._end(entry, lookup)
             self._refuse_waiters(lookup, status)

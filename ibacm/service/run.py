@@ -145,7 +145,7 @@ class Service:
             await nursery.start(daemon.run, self._sockets)
             logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, self._sockets.clients)))
             self._serve_operators(nursery, daemon)
-            # What exists by now lives for ever, and a burst of lookups makes little garbage.
+            # Spare bursts of lookups the collector's passes. A cache frees its own entries.
             gc.freeze()
             gc.set_threshold(20_000)
             self._notify("READY=1")

@@ -1,10 +1,13 @@
 """Preloaded routes and hosts: trusted until the fabric says otherwise."""
 
+import gc
+
 import attrs
 import pytest
 import trio
 
 from ibacm.config.hosts import HostLine
+from ibacm.resolve.destination import Destination
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
@@ -167,3 +170,20 @@ async def test_a_reopened_device_does_not_trust_the_old_file(
         )
     await trio.sleep(60)
     assert (await host1.path(GID2)).dlid == 40
+
+
+async def test_a_lost_endpoints_entries_are_freed_without_the_garbage_collector(
+    autojump_clock, host1
+):
+    def entries():
+        return sum(isinstance(each, Destination) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before, cached = entries(), len(host1.endpoints[0].cache)
+        host1.change(active=False)
+        await trio.sleep(1)
+        assert before - entries() == cached > 0
+    finally:
+        gc.enable()
