@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from libacm.path import MTU_BYTES, RATE_GBPS
+from libacm.wire import DEFAULT_PORT
 
 from . import values
 from .lines import Report, quoted, read_lines, split_words
@@ -40,7 +41,7 @@ class Options:
     route_prot: str = _option("sa", choice("sa", "acm"))
     route_timeout: int = _option(-1, values.MINUTES)
     loopback_prot: str = _option("local", choice("local", "none"))
-    server_port: int = _option(6125, number("1 to 65535", 1, 65535))
+    server_port: int = _option(DEFAULT_PORT, number("1 to 65535", 1, 65535))
     server_mode: str = _option("unix", choice("unix", "loop", "open"))
     acme_plus_kernel_only: bool = _option(False, values.YES_OR_NO)
     timeout: int = _option(2000, number("a whole number of milliseconds, from 1", 1))
