@@ -41,9 +41,10 @@ def resolve_count(sock):
 def test_out_of_descriptors_it_serves_on_and_does_not_spin(lab, limit):
     pid = lab.start_ours("host1", wrapper=["prlimit", "--nofile=64:200"])
     assert resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, 200)) == (200, 200)
-    at_rest = descriptors(pid)
     with connect(lab.socket("host1")) as bystander, ExitStack() as hogs:
         exchange(bystander, HOST2)
+        # Only now is it sure to have opened all that it needs to serve.
+        at_rest = descriptors(pid) - 1  # the bystander's
         for _ in range(250):
             hogs.enter_context(connect(lab.socket("host1")))
         with connect(lab.socket("host1")) as late:
