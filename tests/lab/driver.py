@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,12 @@ def is_running(pid):
 
 
 def read_trace(folder):
+    """A send completes before the switch has seen it, so this lets the switch catch up first."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
+        control.settimeout(60)
+        control.connect(str(folder / "control"))
+        control.send(b'["settle"]')
+        assert control.recv(1 << 20), "the switch has ended"
     lines = (folder / "trace.jsonl").read_text().split("\n")
     return [json.loads(line) for line in lines[:-1]]
 

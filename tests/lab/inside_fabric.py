@@ -24,7 +24,6 @@ from libacm.addresses import Gid
 from tests import fabric_contract as contract
 from tests.fabric_contract import GID, MGID, PATIENCE, mad, receive, to
 from tests.lab.driver import RIG, read_trace
-from tests.waiting import wait_for
 
 ERROR_STATE = 6
 # Later versions of pyverbs give out the others themselves.
@@ -40,15 +39,9 @@ async def lab(*arguments):
 
 
 def last_sent(payload):
-    """The newest datagram with this payload that the switch has seen."""
-    folder = Path(os.environ["LAB_DIR"])
-    return wait_for(
-        lambda: [
-            line
-            for line in read_trace(folder)
-            if line.get("payload", "")[24:] == payload.hex()[24:]
-        ]
-    )[-1]
+    """The newest datagram with this payload, apart from the TID's half that the MAD layer sets."""
+    trace = read_trace(Path(os.environ["LAB_DIR"]))
+    return [line for line in trace if line.get("payload", "")[24:] == payload.hex()[24:]][-1]
 
 
 class Host:
@@ -157,8 +150,8 @@ class TestSa(contract.SaContract):
         assert (report.payload[3], report.payload[72:88]) == (6, Gid("fe80::200:0:0:201").packed)
         answer = report.payload[:3] + b"\x86" + report.payload[4:]
         await sa.send(Target(report.lid, report.qpn), answer)
-        folder = Path(os.environ["LAB_DIR"])
-        wait_for(lambda: any(line.get("payload") == answer.hex() for line in read_trace(folder)))
+        sent = last_sent(answer)
+        assert (sent["payload"], sent["to"]) == (answer.hex(), ["sm"])
         await lab("link", "host2", "up")
 
 
