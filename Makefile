@@ -1,7 +1,7 @@
 # Each target sets up what it needs first. ARGS go to the program that it runs.
 BIN := .venv/bin
 # The lab makes namespaces and changes user, which takes root.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI)
 # Most tests wait for other processes, so more workers than cores is quicker.
 PYTEST := -m pytest -q --dist loadfile --no-loadscope-reorder
 
