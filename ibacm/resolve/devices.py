@@ -61,7 +61,7 @@ class Devices:
         self._look_again = Signal()
         self._list_again_at = math.inf
         self._lack = ""
-        self._absent_ports: set[tuple[str, int]] = set()
+        self._absent: set[str] = set()
         self.endpoints: list[Endpoint] = []
 
     @property
@@ -91,7 +91,7 @@ class Devices:
         if changed:
             self._on_change()
         self._say_what_is_missing()
-        self._say_which_ports_are_absent(lines)
+        self._say_which_lines_wait(lines)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
         """Has started once the preloads are in and the groups have had a moment to be joined."""
@@ -257,19 +257,23 @@ class Devices:
         ]
         return tuple(default_addresses(self._hostname, ports, active[0] if active else None))
 
+    def _lines_of(
+        self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
+    ) -> list[AddressLine]:
+        # A file may use a name from before a rename, unless another device has taken it.
+        taken = {other.name.lower() for other in self._adapters.values()}
+        names = (adapter.former_names - taken) | {adapter.name.lower()}
+        return [line for line in lines if line.device.lower() in names and line.port == port.number]
+
     def _addresses_of(
         self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
     ) -> Addresses:
         if not port.state.active:
             return {}
-        # A file may use a name from before a rename, unless another device has taken it.
-        taken = {other.name.lower() for other in self._adapters.values()}
-        names = (adapter.former_names - taken) | {adapter.name.lower()}
         default = port.state.pkeys[0] if port.state.pkeys else 0
         listed = [
             (line.pkey or default, line.address, line.text)
-            for line in lines
-            if line.device.lower() in names and line.port == port.number
+            for line in self._lines_of(adapter, port, lines)
         ]
         in_file = {address for _, address, _ in listed}
         guids = {gid.packed[8:] for gid in port.state.gids}
@@ -299,20 +303,27 @@ class Devices:
             self._context.report(lack)
         self._lack = lack
 
-    def _say_which_ports_are_absent(self, lines: tuple[AddressLine, ...]) -> None:
-        """While IPoIB's addresses make endpoints, nothing else shows a mistyped device."""
+    def _say_which_lines_wait(self, lines: tuple[AddressLine, ...]) -> None:
+        """While other addresses make endpoints, nothing else shows a mistyped device or P_Key."""
         port_counts = {
             name: math.inf if adapter.problem else adapter.port_count
             for adapter in self._adapters.values()
             for name in (*adapter.former_names, adapter.name.lower())
         }
         absent = {
-            (line.device, line.port)
+            f"{line.device} port {line.port}"
             for line in lines
             if port_counts and line.port > port_counts.get(line.device.lower(), 0)
         }
-        for device, port in sorted(absent - self._absent_ports):
+        absent.update(
+            f"P_Key {line.pkey:#06x} on {line.device} port {line.port}"
+            for adapter in self._adapters.values()
+            for port in adapter.ports.values()
+            for line in self._lines_of(adapter, port, lines)
+            if line.pkey and port.state.active and not port.is_member(line.pkey)
+        )
+        for what in sorted(absent - self._absent):
             self._context.report(
-                f"the address file names {device} port {port}, which is not there; waiting for it"
+                f"the address file names {what}, which is not there; waiting for it"
             )
-        self._absent_ports = absent
+        self._absent = absent

@@ -90,7 +90,7 @@ class Port:
         wanted = {
             partition: found
             for partition, found in addresses.items()
-            if found and self.state.active and self._membership(partition)
+            if found and self.state.active and self.is_member(partition)
         }
         gone = [partition for partition in self._endpoints if partition not in wanted]
         for partition in gone:
@@ -101,6 +101,9 @@ class Port:
             endpoint.place.device_name = self.device_name
             changed |= endpoint.set_addresses(found)
         return changed
+
+    def is_member(self, pkey: int) -> bool:
+        return self._membership(pkey & PARTITION_MASK) is not None
 
     def close(self) -> None:
         """Answer all who wait. Cancelling `run` frees the queue pairs."""

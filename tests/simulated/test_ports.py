@@ -173,6 +173,21 @@ async def test_an_address_on_an_absent_port_gets_one_warning(autojump_clock, clu
     ]
 
 
+async def test_an_address_in_an_absent_partition_gets_one_warning(autojump_clock, cluster):
+    def warnings():
+        return [line.partition(",")[0] for line in host1.log.lines("the address file")]
+
+    lines = named("a") + named("b", pkey=0x8002) + named("c", "d", pkey=0x8005)
+    host1 = await cluster.add((0xFFFF, 0x0002)).start(addresses=lines)
+    host1.change()
+    await trio.sleep(1)
+    assert warnings() == ["the address file names P_Key 0x8005 on ibsim0 port 1"]
+    host1.change(pkeys=(0xFFFF, 0x8005))
+    await trio.sleep(1)
+    assert warnings()[1:] == ["the address file names P_Key 0x8002 on ibsim0 port 1"]
+    assert addresses(host1)[0] == ["c", "d"]
+
+
 async def test_a_device_that_goes_is_closed_at_once_and_disturbs_no_other(autojump_clock, cluster):
     host1 = cluster.add()
     doomed = add_device(host1, "doomed", 21)
