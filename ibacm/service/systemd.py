@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import socket
 
 import attrs
@@ -23,8 +24,10 @@ class Inherited:
 def inherited_sockets() -> Inherited:
     """Any number of listening stream sockets, and at most one for RDMA netlink."""
     pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
-    if pid != str(os.getpid()) or not count.isdecimal():
+    if pid != str(os.getpid()) or not count:
         return Inherited()
+    if not re.fullmatch("[0-9]{1,9}", count):
+        raise ServiceError(f"LISTEN_FDS is {count[:20]!r}, which is not a count of descriptors")
     listeners = []
     kernel = None
     for descriptor in range(_FIRST_DESCRIPTOR, _FIRST_DESCRIPTOR + int(count)):

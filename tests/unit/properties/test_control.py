@@ -1,5 +1,6 @@
 """Whatever arrives on the control socket or the metrics listener is read or clearly refused."""
 
+import json
 from http import HTTPStatus
 
 from hypothesis import example, given
@@ -8,10 +9,13 @@ from hypothesis import strategies as st
 from ib_acme import listing
 from ib_acme.control import Control, Exit, Failure
 from ib_acme.destinations import addresses_for, read_node_sets
+from ib_acme.terminal import table
+from ibacm.resolve.destination import Origin
 from ibacm.serve.control_protocol import (
     MAX_ADDRESSES,
     MAX_REQUEST,
     Command,
+    Condition,
     Refusal,
     Request,
     Row,
@@ -19,7 +23,8 @@ from ibacm.serve.control_protocol import (
 )
 from ibacm.serve.entries import Selection
 from ibacm.serve.scrapes import judge
-from libacm.addresses import Address, AddressType
+from libacm.addresses import Address, AddressType, Gid
+from libacm.path import PathRecord
 
 SIMULATED = Control(None, "", 1, "127.61.25.1")  # for which no name is looked up
 TYPED = st.text("az019[]-,*?!:. \\\x1b", max_size=9)
@@ -69,6 +74,40 @@ def test_typed_destinations_never_come_to_none_which_would_flush_all(arguments):
         assert addresses_for(read_node_sets(arguments), SIMULATED)
     except Failure as failure:
         assert failure.status is Exit.USAGE
+
+
+ORIGINS = st.none() | st.sampled_from([origin.value for origin in Origin])
+ROWS = st.builds(
+    Row,
+    key=ADDRESSES.map(lambda address: address.key.hex()),
+    variant=st.dictionaries(st.sampled_from(["qos_class", "service_id"]), st.integers(1)),
+    state=st.sampled_from([condition.name for condition in Condition]),
+    path=st.just("") | st.binary(min_size=64, max_size=64).map(bytes.hex),
+    gid=st.none() | st.binary(min_size=16, max_size=16).map(Gid),
+    age=st.none() | st.floats(0, 1e9),
+    hits=st.integers(0),
+    address_origin=ORIGINS,
+    route_origin=ORIGINS,
+    failure=st.integers(0, 255),
+)
+
+
+@given(st.lists(ROWS, max_size=4, unique_by=lambda row: row.hits), st.text())
+def test_a_listing_keeps_what_each_row_says_and_prints_it_on_one_line(rows, device):
+    sent = json.dumps([{"endpoint": {"device": device, "port": 1, "pkey": 1}, "entries": rows}])
+    entries = listing._decode(json.loads(sent), listing._everything)
+    by_hits = {entry["hits"]: entry for entry in json.loads(json.dumps(entries))}
+    assert len(entries) == len(rows)
+    for row in rows:
+        entry = by_hits[row.hits]
+        assert (entry["state"], entry["gid"], entry["age_seconds"]) == (row.state, row.gid, row.age)
+        assert (bool(entry["error"]), bool(entry["path"])) == (bool(row.failure), bool(row.path))
+        if row.path:
+            path = PathRecord.from_bytes(bytes.fromhex(row.path))
+            assert (entry["path"]["dgid"], entry["path"]["dlid"]) == (path.dgid, path.dlid)
+    cells = ([*listing._cells(entry), listing._place(entry)] for entry in entries)
+    lines = table([*listing._HEADER, "ENDPOINT"], cells).split("\n")
+    assert len(lines) == 1 + len(rows) and all(map(str.isprintable, lines))
 
 
 @given(TYPED, ADDRESSES)

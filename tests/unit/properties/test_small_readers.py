@@ -1,13 +1,14 @@
-"""Operands, the daemon's arguments and sysfs: any text gives a value or that reader's own error."""
+"""Operands, arguments, systemd's variables and sysfs: any text gives a value or a clear error."""
 
 import contextlib
 import io
+import os
 import socket
 import tempfile
 from pathlib import Path
 from unittest import mock
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ib_acme.control import Exit, Failure
@@ -17,6 +18,8 @@ from ibacm import cli
 from ibacm.fabric.interface import FabricError
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.kernel import ipoib
+from ibacm.service import systemd
+from ibacm.service.errors import ServiceError
 from libacm.addresses import Address, Gid
 
 words = st.integers(0, 0xFFFF)
@@ -58,6 +61,43 @@ def test_the_daemons_arguments_are_consistent_or_refused(argv):
             return
     assert arguments.port is None or (arguments.simulate and 0 < arguments.port <= 0xFFFF)
     assert not (arguments.simulate and (arguments.systemd or arguments.options))
+
+
+FIRST_PASSED = 900  # the test runner has the descriptors that systemd would use
+
+
+@contextlib.contextmanager
+def passed_by_systemd(listening, count):
+    with contextlib.ExitStack() as stack:
+        for descriptor, listens in enumerate(listening, FIRST_PASSED):
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.bind("")
+                if listens:
+                    sock.listen()
+                os.dup2(sock.fileno(), descriptor)
+        stack.callback(os.closerange, FIRST_PASSED, FIRST_PASSED + len(listening))
+        stack.enter_context(mock.patch.object(systemd, "_FIRST_DESCRIPTOR", FIRST_PASSED))
+        variables = {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": count}
+        stack.enter_context(mock.patch.dict(os.environ, variables))
+        yield
+
+
+@given(
+    st.lists(st.booleans(), max_size=3),
+    st.integers(-1, 4).map(str) | st.text(st.characters(codec="utf-8", exclude_characters="\0")),
+)
+@example([True], "9" * 5000)
+def test_systemds_listeners_are_all_taken_or_refused(listening, count):
+    usable = {str(number): all(listening[:number]) for number in range(len(listening) + 1)}
+    with passed_by_systemd(listening, count):
+        try:
+            taken = [sock.detach() for sock in systemd.inherited_sockets().listeners]
+        except ServiceError as error:
+            assert not usable.get(count) and str(error).isprintable()
+        else:
+            assert taken == list(range(FIRST_PASSED, FIRST_PASSED + int(count or 0)))
+            assert all(listening[: len(taken)])
+        assert "LISTEN_FDS" not in os.environ  # or a child would take them for its own
 
 
 @given(st.lists(words, max_size=4), st.none() | st.binary(max_size=8))
