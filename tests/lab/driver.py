@@ -108,8 +108,22 @@ class Lab:
         return read_trace(self.folder)
 
     def log(self, host, name="ibacm.log"):
+        """So far. A thread writes our daemon's, so a line may come after the reply it goes with."""
         file = self.path(host, f"log/{name}")
         return file.read_text(errors="replace") if file.exists() else ""
+
+    def wait_for_log(self, host, text):
+        """The first whole line with this text."""
+
+        def lines():
+            return [line for line in self.log(host).split("\n")[:-1] if text in line]
+
+        return wait_for(lines, what=f"{text!r} in the log of {host}")[0]
+
+    def final_log(self, host):
+        """End the host's programs, so that what the log lacks was never said."""
+        self("stop", host)
+        return self.log(host)
 
     def joins(self, host):
         """How many multicast joins the daemon on this host has completed since it started."""
@@ -147,7 +161,8 @@ class Lab:
 
         def serving():
             assert is_running(pid), f"{command[-1]} ended on {host}"
-            return self.joins(host) >= groups and any(map(Path.exists, listening))
+            said_so = command == [C_IBACM] or "serving on" in self.log(host)
+            return said_so and self.joins(host) >= groups and any(map(Path.exists, listening))
 
         try:
             wait_for(serving, what=f"the daemon on {host}")

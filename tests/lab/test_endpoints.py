@@ -55,4 +55,4 @@ def test_without_cap_net_raw_all_but_address_lookups_work(lab):
     assert resolve(lab, "host1", "listed").dlid == 13
     assert outcome(lab, "host1", "host2") is libacm.NoPath  # refused, not timed out
     assert {packet["src_qp"] for packet in wire.sent("host1")} == {1}
-    assert "CAP_NET_RAW" in lab.log("host1")
+    assert "CAP_NET_RAW" in lab.final_log("host1")

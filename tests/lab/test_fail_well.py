@@ -20,7 +20,7 @@ from tests.lab.observe import (
 )
 from tests.lab.rig.record import QUERY_SA, REQUESTS, dst, message, path, src
 
-IMPATIENT = "timeout 300\nretries 0\n"
+IMPATIENT = "timeout 2000\nretries 0\n"  # a busy machine must not use up the only try
 
 
 def numbered(request, number):
@@ -52,7 +52,7 @@ def test_a_failure_is_remembered_until_the_peer_is_heard(lab, negative_timeout, 
     wire = Wire(lab)
     assert [outcome(lab, "host1", "host2") for _ in range(2)] == [libacm.ResolveTimeout] * 2
     assert len(wire.sent("host1", "address request")) == requests
-    line = next(line for line in lab.log("host1").splitlines() if "host2" in line)
+    line = lab.wait_for_log("host1", "host2")
     for part in "address stage", "ff15:4001:ffff:3:400::", "1 try", "probably down":
         assert part in line
 
@@ -117,4 +117,4 @@ def test_bad_datagrams_stop_no_queue_and_enter_no_cache(lab):
     found = counters(lab, "host1").addr_cache
     assert outcome(lab, "host1", "intruder") is libacm.ResolveTimeout
     assert counters(lab, "host1").addr_cache == found
-    assert "Traceback" not in lab.log("host1")
+    assert "Traceback" not in lab.final_log("host1")

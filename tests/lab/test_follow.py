@@ -39,18 +39,14 @@ def subnet(lab):
         yield lab
         assert ask(client, REQUESTS["perf query, total"])[2] == 0
     assert is_running(pid)
-    assert "Traceback" not in lab.log("host1") + lab.log("host3")
-
-
-def wait_for_log(lab, host, text):
-    wait_for(lambda: text in lab.log(host), what=repr(text))
+    assert "Traceback" not in lab.final_log("host1") + lab.final_log("host3")
 
 
 def test_our_lid_changes(subnet):
     lab = subnet
     assert resolve(lab, "host3", "host1").dlid == resolve(lab, "host1", Lid(14)).slid == 11
     lab("lid", "host1", 40)
-    wait_for_log(lab, "host1", "LID 40")
+    lab.wait_for_log("host1", "LID 40")
     # The C peer has our old LID for good under each address that it has heard from us.
     for destination in "host2", "192.0.2.2", "host3", "host1", Lid(14):
         answer = outcome(lab, "host1", destination)
@@ -88,7 +84,7 @@ def test_a_new_subnet_manager_is_asked_only_what_clients_ask(subnet):
 def test_the_subnet_manager_moves(lab, transport):
     lab.start_ours("host1", f"{IMPATIENT}sa_transport {transport}\n")
     lab("lid", "sm", 50)
-    wait_for_log(lab, "host1", "SM at LID 50")
+    lab.wait_for_log("host1", "SM at LID 50")
     wire = Wire(lab)
     wait_for_path(lab, "host1", Lid(12), dlid=12)
     assert {query["dlid"] for query in wire.sent("host1", "path query")} == {50}
@@ -97,7 +93,7 @@ def test_the_subnet_manager_moves(lab, transport):
 def test_an_adapter_that_has_failed_is_opened_again(subnet):
     raise_events(subnet, "host1", "DEVICE_FATAL")
     wait_for_path(subnet, "host1", "2001:db8::2", dlid=12)
-    assert "ibsim0 has failed" in subnet.log("host1")
+    assert "cannot use" in subnet.wait_for_log("host1", "ibsim0 has failed")
 
 
 def test_our_cable_is_pulled_and_returns(subnet):

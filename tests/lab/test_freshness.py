@@ -38,7 +38,7 @@ def test_the_last_known_path_is_served_while_the_sa_is_silent(lab):
 def test_a_stale_path_gives_way_once_the_sa_is_back(lab):
     lab.start_ours("host1", "timeout 300\n")
     port = Gid(gid_of("host2"))
-    assert resolve(lab, "host1", port).dlid == 12
+    wait_for_path(lab, "host1", port, dlid=12)
     lab("sm", "stop")
     raise_events(lab, "host1", "SM_CHANGE")
     assert resolve(lab, "host1", port).dlid == 12

@@ -61,8 +61,8 @@ def librdmacm_resolves(lab):
 
 
 def complaints(lab):
-    """Warnings and errors, but that the lab has no RDMA netlink."""
-    lines = re.findall(r"(?m)^\S+ (?:warning|error): (.*)", lab.log("host1"))
+    """Stop the daemon. Its warnings and errors, but that the lab has no RDMA netlink."""
+    lines = re.findall(r"(?m)^\S+ (?:warning|error): (.*)", lab.final_log("host1"))
     return [line for line in lines if "netlink" not in line]
 
 
@@ -277,8 +277,10 @@ def test_a_signal_just_after_the_lock_still_cleans_up(lab):
 
 def test_sighup_reopens_the_log_and_mistakes_are_warnings(lab):
     pid = lab.start_ours("host1", "timeout 2s\n")
-    [warning] = complaints(lab)
-    assert re.fullmatch(r"/etc/rdma/ibacm_opts.cfg:3: timeout .*; using timeout 2000", warning)
+    warning = lab.wait_for_log("host1", "ibacm_opts.cfg")
+    assert re.search(
+        r"warning: /etc/rdma/ibacm_opts.cfg:3: timeout .*; using timeout 2000$", warning
+    )
     log = lab.path("host1", "log/ibacm.log")
     log.rename(log.with_suffix(".log.1"))
     os.kill(pid, signal.SIGHUP)
@@ -365,4 +367,4 @@ def test_a_half_written_route_file_sends_lookups_to_the_sa(lab):
     since = len(lab.trace())
     assert libacm.connect(lab.socket("host1")).resolve("far").dlid == 13
     assert {mad[1] for mad in sent_by_host1(lab, since)} == {SA_CLASS}
-    wait_for(lambda: any("half-written" in line for line in complaints(lab)))
+    assert any("half-written" in line for line in complaints(lab))

@@ -56,7 +56,7 @@ def test_it_is_off_by_default_and_a_bad_address_costs_only_the_metrics(lab):
         lab.start_ours("host1", options)
         assert acme_json(lab, "status")["metrics_listeners"] == []
         assert lab.run("host1", "ss", "-Hltn").stdout == ""
-    assert "metrics_listen: cannot listen on TCP port 9125" in lab.log("host1")
+    assert "metrics_listen: cannot listen on TCP port 9125" in lab.final_log("host1")
 
 
 def test_each_alert_fires_for_its_fault_and_for_nothing_else():
