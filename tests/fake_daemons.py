@@ -261,3 +261,12 @@ def refusing_port():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def reserved_port(host):
+    """A port at which a program that is told of it can listen, but which nobody else is given."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind((host, 0))
+        yield reserved.getsockname()[1]

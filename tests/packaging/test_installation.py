@@ -1,12 +1,13 @@
 """A wheel, and pip's own build from git, each work in a new environment outside the checkout."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.fake_daemons import reserved_port
 
 PROJECT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
@@ -36,13 +37,14 @@ def repository(pip, folder):
     return f"git+{PROJECT.as_uri()}"
 
 
-def free_port():
-    with socket.create_server((HOST1, 0)) as sock:
-        return sock.getsockname()[1]
+@pytest.fixture
+def port():
+    with reserved_port(HOST1) as number:
+        yield number
 
 
 @pytest.mark.parametrize("source", [wheel, repository])
-def test_an_installation_runs_everything(tmp_path, source):
+def test_an_installation_runs_everything(tmp_path, port, source):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     python, ibacm, acme, ib_acme = (
         tmp_path / "env/bin" / name for name in ("python", "ibacm", "acme", "ib_acme")
@@ -50,7 +52,6 @@ def test_an_installation_runs_everything(tmp_path, source):
     pip = python, "-m", "pip", "--disable-pip-version-check"
     run(*pip, "install", "--no-compile", source(pip, tmp_path), cwd=tmp_path)
 
-    port = free_port()
     service = f"{HOST1}:{port}"
     command = ibacm, "--simulate", "2", "--port", str(port)
     with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.PIPE) as subnet:

@@ -1,7 +1,6 @@
 """libacm and acme against `ibacm --simulate`."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid, PathRecord
+from tests.fake_daemons import reserved_port
 
 HOST1 = "127.61.25.1"
 HOSTS = 20
@@ -21,10 +21,11 @@ def acme(*argv):
 
 @pytest.fixture(scope="module")
 def port():
-    with socket.create_server((HOST1, 0)) as probe:
-        number = probe.getsockname()[1]
-    command = [sys.executable, "-m", "ibacm", "--simulate", str(HOSTS), "--port", str(number)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as subnet:
+    command = [sys.executable, "-m", "ibacm", "--simulate", str(HOSTS), "--port"]
+    with (
+        reserved_port(HOST1) as number,
+        subprocess.Popen([*command, str(number)], stdout=subprocess.PIPE) as subnet,
+    ):
         try:
             assert subnet.stdout.readline()
             yield number

@@ -1,21 +1,18 @@
 """The words against `ibacm --simulate`."""
 
 import json
-import socket
 import subprocess
 import sys
 
 import pytest
 
 from ib_acme import cli
+from tests.fake_daemons import reserved_port
 
 
 @pytest.fixture(scope="module")
 def simulation():
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.61.25.1", 0))
-        port = reservation.getsockname()[1]
+    with reserved_port("127.61.25.1") as port:
         command = sys.executable, "-X", "importtime", "-m", "ibacm", "--simulate", "3"
         with subprocess.Popen(
             [*command, "--port", str(port)],
