@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import trio
 
 from ib_acme import operands
 from ibacm.serve import control
@@ -12,8 +13,8 @@ from tests.simulated.operate.desk import Desk
 
 @pytest.fixture
 async def desk(mock_clock, capsys):
-    """Time runs as usual, because sockets and threads take some; a test jumps it when it likes."""
-    mock_clock.rate = 1
+    """Time stands still unless the test moves it. Autojump would not wait for acme's thread."""
+    assert trio.lowlevel.current_clock() is mock_clock, "the test must name the clock itself"
     # pytest's own folders are too long for a socket's path.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         async with open_cluster() as cluster:

@@ -14,7 +14,7 @@ from tests.simulated.cluster import named
 from tests.simulated.operate.desk import preloaded, read_all
 
 
-async def test_each_origin_is_named(desk):
+async def test_each_origin_is_named(desk, mock_clock):
     first, asked, overheard, silent, listed = (desk.cluster.add() for _ in range(5))
     first.machine.neighbours[Address.of("192.0.2.4")] = silent.gid
     host = await desk.open(first, hosts=[HostLine(Address.name("listed"), listed.gid)])
@@ -42,7 +42,7 @@ async def test_an_entry_has_its_age_and_hits_and_is_not_ready_once_expired(desk,
     await host.path(12)
     mock_clock.jump(30)
     row = (await desk.rows())["host2"]
-    assert (row.state, row.hits, 30 <= row.age < 60) == ("READY", 2, True)
+    assert (row.state, row.hits, row.age) == ("READY", 2, 30)
     for _ in "route", "address":
         mock_clock.jump(50)
         assert await desk.states() == {"host2": "EXPIRED", "12": "EXPIRED"}
@@ -50,7 +50,7 @@ async def test_an_entry_has_its_age_and_hits_and_is_not_ready_once_expired(desk,
     assert (counts["READY"], counts["EXPIRED"]) == (3, 2)
 
 
-async def test_an_entry_is_suspect_from_a_port_event_until_it_is_used(desk):
+async def test_an_entry_is_suspect_from_a_port_event_until_it_is_used(desk, mock_clock):
     host = await desk.open()
     await desk.cluster.add().start()
     await host.path(12)
@@ -92,7 +92,7 @@ async def test_lookups_under_way_show_and_a_flush_still_gets_them_answered(desk,
         (("nobody", "host1"), {"host2", "192.0.2.2", "12", "host3"}),
     ],
 )
-async def test_a_flush_forgets_what_it_names(desk, flushed, left):
+async def test_a_flush_forgets_what_it_names(desk, mock_clock, flushed, left):
     host = await desk.open()
     await desk.cluster.start_hosts(2)
     for destination in "host2", "192.0.2.2", 12, "host3", PathRecord(dlid=12, qos_class=1):
@@ -103,7 +103,7 @@ async def test_a_flush_forgets_what_it_names(desk, flushed, left):
     assert (await desk.status())["endpoints"][0]["entries"]["READY"] == before - count >= 3
 
 
-async def test_a_reload_keeps_entries_and_names_what_needs_a_restart(desk):
+async def test_a_reload_keeps_entries_and_names_what_needs_a_restart(desk, mock_clock):
     host = await desk.open()
     await desk.cluster.add().start()
     await host.path("host2")
@@ -119,7 +119,7 @@ async def test_a_reload_keeps_entries_and_names_what_needs_a_restart(desk):
     assert await desk.states() == {"host2": "READY"}
 
 
-async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, monkeypatch):
+async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, mock_clock, monkeypatch):
     """Clients are served once in each round of trio's loop, so no round may hold much."""
     await desk.open(hosts=preloaded(48_000))
     looked_at, rounds = 0, []
@@ -158,7 +158,7 @@ async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, monkeyp
     assert largest_round(48_000) <= 200
 
 
-async def test_a_port_that_goes_during_a_listing_ends_it_cleanly(desk):
+async def test_a_port_that_goes_during_a_listing_ends_it_cleanly(desk, mock_clock):
     host = await desk.open(hosts=preloaded(10_000))
     stream = await desk.connect(Request(Command.LIST).encode())
     await stream.receive_some(1)

@@ -19,7 +19,7 @@ async def settle():
     await trio.testing.wait_all_tasks_blocked(0.01)
 
 
-async def test_anyone_reads_but_only_root_and_the_owner_change(desk, become):
+async def test_anyone_reads_but_only_root_and_the_owner_change(desk, mock_clock, become):
     await desk.open(hosts=preloaded(1))
     become(STRANGER)
     for command in Command.FLUSH, Command.RELOAD:
@@ -47,13 +47,13 @@ async def test_anyone_reads_but_only_root_and_the_owner_change(desk, become):
     ],
     ids=lambda value: ascii(value[:16]),
 )
-async def test_a_bad_request_is_refused_and_changes_nothing(desk, request_, error):
+async def test_a_bad_request_is_refused_and_changes_nothing(desk, mock_clock, request_, error):
     await desk.open(hosts=preloaded(1))
     assert [reply["error"] for reply in await desk.replies(request_)] == [error]
     assert set(await desk.rows()) == {"node0"}
 
 
-async def test_a_request_may_come_a_byte_at_a_time(desk):
+async def test_a_request_may_come_a_byte_at_a_time(desk, mock_clock):
     await desk.open()
     stream = await desk.connect()
     for byte in STATUS:
@@ -64,7 +64,6 @@ async def test_a_request_may_come_a_byte_at_a_time(desk):
 
 async def test_a_user_with_many_connections_loses_only_those(desk, become, mock_clock):
     await desk.open()
-    mock_clock.rate = 0
     waiting = []
     for user in 0, OTHER_STRANGER:
         become(user)
@@ -87,7 +86,6 @@ async def test_a_user_with_many_connections_loses_only_those(desk, become, mock_
 
 async def test_many_users_together_cannot_take_a_seat_from_root(desk, become, mock_clock):
     await desk.open()
-    mock_clock.rate = 0
     become(0)
     root = await desk.connect()
     for number in range(control.SEATS + 2):
@@ -101,7 +99,6 @@ async def test_many_users_together_cannot_take_a_seat_from_root(desk, become, mo
 
 async def test_those_who_neither_ask_nor_read_delay_nobody_and_are_dropped(desk, mock_clock):
     await desk.open(hosts=preloaded(10_000))
-    mock_clock.rate = 0
     mute = [await desk.connect(b"1 - sta"), await desk.dial_metrics(b"GET /metr")]
     deaf = await desk.connect(LIST)
     await settle()
@@ -119,7 +116,6 @@ async def test_a_stranger_who_reads_slowly_is_dropped_in_the_end(
 ):
     monkeypatch.setattr(control, "LONGEST_VISIT", PATIENCE / 2)
     await desk.open(hosts=preloaded(10_000))
-    mock_clock.rate = 0
     streams = []
     for user in 0, STRANGER:
         become(user)
@@ -131,7 +127,6 @@ async def test_a_stranger_who_reads_slowly_is_dropped_in_the_end(
 
 async def test_idle_scrapers_cannot_keep_one_out(desk, mock_clock):
     await desk.open()
-    mock_clock.rate = 0
     idle = [await desk.dial_metrics() for _ in range(3 * scrapes.SEATS)]
     assert "ibacm_up 1.0" in (await desk.scrape())[1]
     assert await read_all(idle[0]) == b""
@@ -149,7 +144,7 @@ async def test_idle_scrapers_cannot_keep_one_out(desk, mock_clock):
     ],
     ids=lambda value: ascii(value)[:24],
 )
-async def test_http(desk, request_, status, has_metrics):
+async def test_http(desk, mock_clock, request_, status, has_metrics):
     await desk.open()
     head, body = await desk.scrape(request_)
     assert (int(head.split()[1]), "ibacm_up" in body) == (status, has_metrics)

@@ -1,5 +1,6 @@
 """acme's status, cache, reload, metrics and doctor, as a user types them."""
 
+import math
 import re
 import socket
 import sys
@@ -13,6 +14,7 @@ from ib_acme.path_checks import differences
 from ibacm import __version__
 from ibacm.config.hosts import HostLine
 from ibacm.limits import Limits
+from libacm import connection
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from tests.simulated.cluster import named
@@ -40,7 +42,7 @@ def test_help_has_an_example_and_the_exit_statuses(command, capsys, monkeypatch)
     assert f"acme {' '.join(command.split()[:2])}" in examples
 
 
-async def test_each_gives_json_and_colour_only_on_a_terminal(desk, monkeypatch):
+async def test_each_gives_json_and_colour_only_on_a_terminal(desk, mock_clock, monkeypatch):
     await desk.open()
     for command in COMMANDS:
         assert "\x1b" not in (await desk.acme(*command.split())).out
@@ -55,7 +57,7 @@ async def test_each_gives_json_and_colour_only_on_a_terminal(desk, monkeypatch):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-async def test_each_says_why_it_cannot_work(desk, command):
+async def test_each_says_why_it_cannot_work(desk, mock_clock, command):
     absent = await desk.acme(*command.split())
     assert (absent.status, "is ibacm running?" in absent.err) == (3, True)
     assert absent.out.endswith("ibacm_up 0.0\n") == (command == "metrics")
@@ -68,12 +70,12 @@ async def test_each_says_why_it_cannot_work(desk, command):
     assert (stuck.status, "has not answered" in stuck.err) == (3, True)
 
 
-async def test_another_node_is_never_taken_for_this_one(desk):
+async def test_another_node_is_never_taken_for_this_one(desk, mock_clock):
     ran = await desk.acme("-S", "node7.invalid", "cache", "flush")
     assert (ran.status, "run it on node7.invalid itself" in ran.err) == (3, True)
 
 
-async def test_a_local_tcp_port_must_be_the_daemons_own(desk, monkeypatch):
+async def test_a_local_tcp_port_must_be_the_daemons_own(desk, mock_clock, monkeypatch):
     await desk.open(hosts=preloaded(1))
     monkeypatch.setattr("ib_acme.control.LOCAL_SOCKETS", [desk.service])
     ran = await desk.acme("-S", "localhost:7000", "cache", "flush")
@@ -81,7 +83,7 @@ async def test_a_local_tcp_port_must_be_the_daemons_own(desk, monkeypatch):
     assert (await desk.acme("-S", "localhost", "cache", "flush")).out.startswith("flushed 1 entry")
 
 
-async def test_strangers_may_warm_but_not_flush_or_reload(desk, become):
+async def test_strangers_may_warm_but_not_flush_or_reload(desk, mock_clock, become):
     await desk.open()
     become(123_456)
     statuses = [(await desk.acme(*command.split())).status for command in COMMANDS]
@@ -111,14 +113,14 @@ async def test_status_shows_it_all(desk, mock_clock):
         assert re.search(expected, text), text
 
 
-async def test_status_of_a_node_whose_port_is_down(desk):
+async def test_status_of_a_node_whose_port_is_down(desk, mock_clock):
     (await desk.open()).change(active=False)
     text = (await desk.acme("status")).out
     assert "No endpoint" in text
     assert "ibsim0 port 1 is not active" in text
 
 
-async def test_list_shows_state_path_age_hits_and_origin(desk):
+async def test_list_shows_state_path_age_hits_and_origin(desk, mock_clock):
     host = await desk.open(negative_timeout=600)
     await desk.cluster.add().start()
     for destination in "host2", "host2", PathRecord(dlid=12, qos_class=5), 99:
@@ -135,7 +137,7 @@ async def test_list_shows_state_path_age_hits_and_origin(desk):
     ]
 
 
-async def test_list_takes_a_pattern_a_node_set_or_a_name_with_an_ip(desk, name_service):
+async def test_list_takes_a_pattern_a_node_set_or_a_name_with_an_ip(desk, mock_clock, name_service):
     await desk.open(hosts=preloaded(13))
     name_service["login"] = "192.0.2.1"
     for glob, expected in {
@@ -154,7 +156,7 @@ async def test_list_takes_a_pattern_a_node_set_or_a_name_with_an_ip(desk, name_s
         assert [entry["destination"] for entry in listed] == expected
 
 
-async def test_a_peers_text_stays_text(desk):
+async def test_a_peers_text_stays_text(desk, mock_clock):
     host = await desk.open()
     evil = 'a\x1b[2m\n"b'
     peer = await desk.cluster.add().start(addresses=named(evil))
@@ -166,7 +168,7 @@ async def test_a_peers_text_stays_text(desk):
         assert "\x1b" not in text
 
 
-async def test_two_partitions_stay_apart(desk):
+async def test_two_partitions_stay_apart(desk, mock_clock):
     node = desk.cluster.add(pkeys=(0xFFFF, 0x8002))
     await desk.open(node, addresses=named("main") + named("other", pkey=0x8002))
     rows = [line.split() for line in (await desk.acme("cache", "list", "[mo]*")).out.splitlines()]
@@ -180,7 +182,7 @@ async def test_two_partitions_stay_apart(desk):
     assert counts == [1, 0]
 
 
-async def test_flush_takes_node_sets_ips_and_gids(desk, name_service):
+async def test_flush_takes_node_sets_ips_and_gids(desk, mock_clock, name_service):
     host = await desk.open(hosts=preloaded(1000))
     peers = await desk.cluster.start_hosts(2)
     name_service["host2"] = "192.0.2.2"
@@ -196,7 +198,7 @@ async def test_flush_takes_node_sets_ips_and_gids(desk, name_service):
     assert set(await desk.rows()) == {"node0"}
 
 
-async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk):
+async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_clock):
     host = await desk.open()
     await desk.cluster.add().start()
     for queries in 1, 2:
@@ -205,7 +207,7 @@ async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk):
         await desk.acme("cache", "flush")
 
 
-async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, name_service):
+async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, mock_clock, name_service):
     gone = [desk.cluster.add() for _ in range(7)][-3:]
     hosts = [HostLine(Address.name(node.name), node.gid) for node in gone]
     await desk.open(desk.cluster.nodes[0], hosts=hosts)
@@ -213,6 +215,7 @@ async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, name_service)
         await node.start()
     for node in gone:
         node.change(active=False)
+    mock_clock.rate = 1
     name_service.update(host1="127.0.1.1", host2="192.0.2.2", host4="198.51.100.4")
     ran = await desk.acme("cache", "warm", "host[1-7]", "host2")
     assert ran.status == 1
@@ -223,10 +226,10 @@ async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, name_service)
     assert (await desk.acme("cache", "warm", "host[2-5]", "-j")).json["failed"] == "host[4-5]"
 
 
-async def test_warm_is_paced_and_shows_progress(desk, monkeypatch):
+async def test_warm_is_paced_and_shows_progress(desk, mock_clock, monkeypatch):
     first, *others = (desk.cluster.add() for _ in range(400))
     host = await desk.open(first, hosts=[HostLine(Address.name(n.name), n.gid) for n in others])
-    desk.cluster.subnet.delay = lambda: 0.001
+    desk.cluster.subnet.delay, mock_clock.rate = lambda: 0.001, 1
     under_way = []
     desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))
     monkeypatch.setenv("TERM", "xterm")
@@ -236,26 +239,37 @@ async def test_warm_is_paced_and_shows_progress(desk, monkeypatch):
     assert 1 < max(under_way) <= 256
 
 
-async def test_warm_does_not_wait_for_one_silent_host_before_asking_for_the_rest(desk):
-    host = await desk.open(timeout=200, retries=0, resolve_depth=2)
+async def test_warm_does_not_wait_for_one_silent_host_before_asking_for_the_rest(
+    desk, mock_clock, monkeypatch
+):
+    monkeypatch.setattr(connection, "_PROBE_TIMEOUT", 600)
+    host = await desk.open(retries=0, resolve_depth=2)
     under_way = []
-    desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))
+
+    def time_out_once_both_are_asked(packet):
+        under_way.append(len(host.endpoints[0].lookups))
+        if under_way[-1] == 2:
+            mock_clock.autojump_threshold = 0
+
+    desk.cluster.lose = time_out_once_both_are_asked
     assert (await desk.acme("cache", "warm", "silent[1-2]")).status == 1
     assert max(under_way) == 2
 
 
-async def test_warm_comes_back_for_what_a_busy_daemon_refused(desk, monkeypatch):
+async def test_warm_comes_back_for_what_a_busy_daemon_refused(desk, mock_clock, monkeypatch):
     await desk.open(limits=Limits(lookups=1))
     await desk.cluster.start_hosts(3)
     monkeypatch.setattr(warm, "_PAUSES", (0, 0, 0))
-    desk.cluster.subnet.delay = lambda: 0.02
+    desk.cluster.subnet.delay, mock_clock.rate = lambda: 0.02, 1
     assert (await desk.acme("cache", "warm", "12,13,14")).status == 0
 
 
-async def test_metrics_are_those_of_the_listener_and_count_right(desk):
+async def test_metrics_are_those_of_the_listener_and_count_right(desk, mock_clock):
     host = await desk.open(timeout=1, retries=1, negative_timeout=600)
+    mock_clock.autojump_threshold = 0
     for destination in "host1", "host1", "nobody", "198.51.100.1":
         await host.ask(destination)
+    mock_clock.autojump_threshold = math.inf
     host.daemon.context.drop("malformed", 5)
     host.statistics.stale_answers = 6
     text = (await desk.acme("metrics")).out

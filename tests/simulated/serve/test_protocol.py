@@ -209,7 +209,7 @@ async def test_an_endpoint_lists_all_the_addresses_that_fit_65535_bytes(autojump
 
 
 @pytest.mark.parametrize("ip", ["127.0.0.1", "::1"])
-async def test_tcp_serves_all_three_kinds_of_request(ip):
+async def test_tcp_serves_all_three_kinds_of_request(mock_clock, ip):
     async with open_site(tcp=ip, limits={"remote_requests": 0}) as site:
         client = await site.connect()
         for request in [*WAYS_TO_HOST2.values(), resolve(path(QUERY_SA, dlid=12))] * 2:

@@ -43,7 +43,9 @@ async def test_an_entry_that_stays_incomplete_is_given_up(finder, autojump_clock
     assert trio.current_time() == neighbours.GIVE_UP
 
 
-async def test_absent_hosts_fill_neither_the_kernels_table_nor_a_known_hosts_way(finder, link):
+async def test_absent_hosts_fill_neither_the_kernels_table_nor_a_known_hosts_way(
+    finder, link, mock_clock
+):
     async with trio.open_nursery() as nursery:
         for n in range(1100):
             nursery.start_soon(finder.find, 1, Address.of(f"2001:db8::{n}"))
