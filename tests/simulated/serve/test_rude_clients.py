@@ -1,5 +1,6 @@
 """Whatever one client sends or leaves undone, it gets its answers and the others get theirs."""
 
+import gc
 import os
 import socket
 import sys
@@ -28,6 +29,11 @@ HOST2 = lookup("host2")
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def baseline_of_descriptors():
+    gc.collect()  # or what earlier tests left to the collector might be closed between two counts
+    return open_descriptors()
 
 
 async def test_requests_may_be_split_at_any_byte(autojump_clock, site, client):
@@ -184,7 +190,7 @@ async def test_clients_that_vanish_leave_nothing_and_their_answers_reach_nobody(
     autojump_clock, site, client
 ):
     await client.ask_all([HOST2] * 10)
-    descriptors = open_descriptors()
+    descriptors = baseline_of_descriptors()
     for last_words in b"", HOST2[:9], HOST2, lookup("nobody"), lookup("nobody") * 99, None:
         for lingers in False, True:
             rude = await site.connect()
@@ -219,7 +225,7 @@ async def test_a_bystander_does_not_queue_behind_hundreds_that_pipeline(
 
 
 async def test_a_stopped_daemon_has_closed_all_that_it_opened(autojump_clock):
-    descriptors = open_descriptors()
+    descriptors = baseline_of_descriptors()
     async with open_site() as site:
         idle, busy = await site.connect(), await site.connect()
         await busy.send(lookup("nobody") * 10)
