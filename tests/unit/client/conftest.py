@@ -52,6 +52,7 @@ class BlockingTrioClient:
 
     def __init__(self, service, timeout):
         self._client = libacm.aio.Client(service, timeout)
+        self._pool = self._client._pool
 
     def __getattr__(self, name):
         method = getattr(self._client, "aclose" if name == "close" else name)

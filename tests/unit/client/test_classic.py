@@ -144,8 +144,8 @@ def test_statuses_when_there_is_no_daemon(acme, run_folder):
     assert acme("-e", "-Sx:y") == (255, line("x:y", "Invalid argument", "0xffffffff"), "")
 
 
-def test_a_daemon_that_hangs(acme, start):
-    service = start(Scripted(hang)).service
+def test_a_daemon_that_hangs(acme, start, run_folder):
+    service = start(Scripted(hang, run_folder / "s")).service
     status, output, _ = acme("-S", service, "--timeout", 0.05, "-d", 12, "-P", "-e")
     assert (status, output.count(": Connection timed out\n")) == (255, 3)
 

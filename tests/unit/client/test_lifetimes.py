@@ -24,9 +24,9 @@ def python(script, *arguments):
     return result.stdout
 
 
-def test_a_hanging_daemon_times_out(start, client):
+def test_a_hanging_daemon_times_out(start, client, run_folder):
     with pytest.raises(libacm.ServiceTimeout, match=r"in 0\.05 s") as caught:
-        client(start(Scripted(hang)), 0.05).resolve("host2")
+        client(start(Scripted(hang, run_folder / "s")), 0.05).resolve("host2")
     assert caught.value.errno == errno.ETIMEDOUT
     assert isinstance(caught.value, TimeoutError)
 
@@ -39,19 +39,15 @@ async def test_the_default_time_out_is_30_seconds(start, autojump_clock, run_fol
 
 
 @pytest.mark.parametrize("kind", [Daemon, CDaemon])
-def test_a_late_reply_reaches_no_later_call(start, client, kind):
-    daemon = start(kind())
+def test_a_late_reply_reaches_no_later_call(start, client, run_folder, kind):
+    daemon = start(kind(run_folder / "s"))
     acm = client(daemon, 0.1)
     with pytest.raises(libacm.ServiceTimeout):
         acm.resolve("held", source="host1")
     wait_for(lambda: daemon.held)
     daemon.release()
-
-    def answer():  # the short time-out may run out on a busy machine
-        (outcome,) = acm.resolve_many(["host2"], source="host1")
-        return not isinstance(outcome, libacm.ServiceTimeout) and outcome
-
-    assert wait_for(answer).dlid == 12
+    acm._pool.timeout = 30  # the short one may run out on a busy machine
+    assert acm.resolve("host2", source="host1").dlid == 12
 
 
 async def test_a_cancelled_call_leaves_the_client_usable(start):
