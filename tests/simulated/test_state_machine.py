@@ -203,61 +203,61 @@ class World:
 
 
 class Fabric(RuleBasedStateMachine):
-    """Hypothesis drives; trio runs in a thread, on a clock that moves only within a step."""
+    """Hypothesis drives. trio's thread stands still between steps, so that runs repeat."""
 
     def __init__(self):
         super().__init__()
-        self.thread = None
+        self.actions, self.errors = queue.Queue(), queue.Queue()
+        self.is_running = False
 
     @initialize(seed=st.integers(0, 1000), options=options, is_cold=st.booleans())
     def boot(self, seed, options, is_cold):
-        self.clock, self.ended, ready = trio.testing.MockClock(), queue.Queue(), threading.Event()
-
         async def main():
             async with open_cluster(seed) as cluster:
-                self.token, self.stop = trio.lowlevel.current_trio_token(), trio.Event()
                 self.world = World(cluster, options)
                 self.subnet, self.nodes = cluster.subnet, self.world.nodes
                 self.subnet.sa.service_level = lambda query: query.qos_class
-                ready.set()
-                await self.stop.wait()
+                while action := self.actions.get():
+                    self.errors.put(await self.error_of(action))
 
         def run():
+            ending = None
             try:
-                self.ended.put(trio.run(main, clock=self.clock))
+                trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
             except BaseException as error:
-                self.ended.put(error)
-                ready.set()
+                ending = error
+            self.is_running = False
+            self.errors.put(ending)
 
-        self.thread = threading.Thread(target=run, daemon=True)
-        self.thread.start()
-        ready.wait()
-        self.tasks_when_quiet = None
+        self.is_running, self.tasks_when_quiet = True, None
+        threading.Thread(target=run, daemon=True).start()
         self.quiet(truth=not is_cold)
 
-    def step(self, action):
-        async def run():
-            self.clock.autojump_threshold = 0
-            try:
-                result = action()
-                if hasattr(result, "send"):
-                    await result
-                await trio.sleep(1e-6)
-            finally:
-                self.clock.autojump_threshold = math.inf
+    async def error_of(self, action):
+        try:
+            result = action()
+            if hasattr(result, "send"):
+                await result
+            await trio.sleep(1e-6)
+            await trio.testing.wait_all_tasks_blocked()
             self.world.check()
+        except Exception as error:
+            return error
+        return None
 
-        trio.from_thread.run(run, trio_token=self.token)
+    def step(self, action):
+        """None ends the run."""
+        self.actions.put(action)
+        if error := self.errors.get():
+            raise error
 
     def teardown(self):
-        if self.thread:
-            try:
+        try:
+            if self.is_running:
                 self.quiet(truth=True)
-            finally:
-                self.token.run_sync_soon(self.stop.set)
-                error = self.ended.get()
-            if error:
-                raise error
+        finally:
+            if self.is_running:
+                self.step(None)
 
     def quiet(self, truth=False):
         async def settle():
