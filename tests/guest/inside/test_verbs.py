@@ -121,7 +121,7 @@ def test_a_key_survives_a_rename_but_not_a_reload(fabric, device):
 def test_closing_lets_a_removal_finish(fabric, device):
     device.open_channel(1, 0, 4).attach(Gid("ff12:4001:ffff::1"), 0xC001)
     removal = subprocess.Popen(["rdma", "link", "delete", "verbs0"])
-    wait_for(lambda: "verbs0" not in listed(fabric))
+    wait_for(lambda: "verbs0" not in listed(fabric), PATIENCE)
     assert removal.poll() is None
     device.close()
     assert removal.wait(PATIENCE) == 0
