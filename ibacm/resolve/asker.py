@@ -84,12 +84,12 @@ class Asker:
         self,
         place: Place,
         groups: Groups,
-        source_tag: bytes,
+        lid_has_changed: bool,
         done: Callable[[Destination, Sighting | NotFound], None],
     ) -> None:
         self._place = place
         self._groups = groups
-        self._source_tag = source_tag
+        self._tags_first_tries = lid_has_changed
         self._done = done
         options = place.context.options
         self._slots = trio.Semaphore(options.resolve_depth)
@@ -127,8 +127,10 @@ class Asker:
         return tid in self._by_tid
 
     def take_response(self, tid: int, sighting: Sighting) -> None:
-        if tid in self._by_tid:
-            self._finish(self._by_tid[tid], sighting)
+        question = self._by_tid.get(tid)
+        if question and question.exchange:
+            self._tags_first_tries |= question.exchange.sent > 1
+            self._finish(question, sighting)
 
     def ask_again(self) -> None:
         """We have joined the group, perhaps anew, so earlier requests may have gone nowhere."""
@@ -259,12 +261,21 @@ class Asker:
             source = self._place.source_like(question.source)
             request = PeerRequest(exchange.tid, list(self._groups.joined), question.address, source)
             try:
-                payload = request.encode(self._source_tag)
+                payload = request.encode(self._source_tag(exchange))
                 await self._place.outlet.send(to or group_target(group), payload)
                 exchange.sent += to is None
             except FabricError as error:
                 exchange.problem = str(error)
         await exchange.answered.wait_until(trio.current_time() + PACE)
+
+    def _source_tag(self, exchange: _Exchange) -> bytes:
+        """Padding that makes a C peer start a new entry for us, and so answer.
+
+        It files us under all 64 bytes of our source address, and never lets go of the LID that it
+        found there. Ours may have changed before we started, so retries always have the tag.
+        """
+        is_tagged = self._tags_first_tries or exchange.sent
+        return self._place.state.lid.to_bytes(2, "big") if is_tagged else b""
 
     def _story(self, question: Question, exchange: _Exchange) -> str:
         group = self._groups.base

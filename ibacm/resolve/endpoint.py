@@ -34,7 +34,7 @@ class Endpoint:
     def __init__(
         self,
         place: Place,
-        source_tag: bytes,
+        lid_has_changed: bool,
         on_heard: Callable[[Endpoint, Gid, int], None],
         on_route: Callable[[Gid, int], None],
     ) -> None:
@@ -42,7 +42,7 @@ class Endpoint:
         self._context = place.context
         self._on_heard = on_heard
         self.groups = Groups(place, self._joined)
-        self.lookups = Lookups(place, self.groups, source_tag, on_route)
+        self.lookups = Lookups(place, self.groups, lid_has_changed, on_route)
         self.cache = self.lookups.cache
         self.addresses = place.addresses
         self._direct_queries: dict[Query, tuple[Reply, Quota]] = {}

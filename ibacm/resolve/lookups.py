@@ -39,14 +39,14 @@ class Lookups:
         self,
         place: Place,
         groups: Groups,
-        source_tag: bytes,
+        lid_has_changed: bool,
         on_route: Callable[[Gid, int], None],
     ) -> None:
         self._place = place
         self._context = place.context
         self._on_route = on_route
         self.cache = Cache(place, self._route_lost)
-        self.asker = Asker(place, groups, source_tag, self._question_done)
+        self.asker = Asker(place, groups, lid_has_changed, self._question_done)
         self.responder = Responder(place)
         self._active: dict[Destination, Lookup] = {}
         self.graces = Graces(self._end_grace)
@@ -193,6 +193,8 @@ class Lookups:
             self._cancel_query(entry.lookup)
             self._cancel_question(entry.lookup)
             entry.lookup.denial = 0
+            if entry.is_suspect and entry.lookup.waiters:
+                self.graces.start(entry, entry.lookup)
             self._advance(entry)
 
     def close(self, status: int) -> None:

@@ -149,10 +149,8 @@ class Port:
             tally,
             self._event_at,
         )
-        # A C peer files us under all 64 bytes of our source address and never lets go of the LID
-        # that it found there. Different padding makes it start a new entry, and so answer us.
-        tag = b"" if state.lid == self._first_lid else state.lid.to_bytes(2, "big")
-        endpoint = self._endpoints[partition] = Endpoint(place, tag, self._heard, self._routed)
+        endpoint = Endpoint(place, state.lid != self._first_lid, self._heard, self._routed)
+        self._endpoints[partition] = endpoint
         self._context.log.info("%s: endpoint is up", place)
         self._unstarted.append(endpoint)
         self._endpoint_added.set()

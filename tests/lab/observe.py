@@ -20,6 +20,7 @@ KINDS = {
     "address request": (0x2C, 0x01, None),
     "address response": (0x2C, 0x81, None),
 }
+SOURCE_TAG = slice(150, 152)  # the end of an address request's source field
 
 
 class Wire:

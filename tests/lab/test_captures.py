@@ -11,7 +11,7 @@ import pytest
 
 from libacm.wire import Status
 from tests.lab.driver import PROJECT, Lab
-from tests.lab.observe import Wire, ask, counters, raw_client, read_reply
+from tests.lab.observe import SOURCE_TAG, Wire, ask, counters, raw_client, read_reply
 from tests.lab.rig import record
 from tests.lab.rig.record import GID2, QUERY_SA, REQUESTS, message, path
 from tests.waiting import wait_for
@@ -58,10 +58,15 @@ def start(lab, daemon, scenario):
         lab.start_ours("host1", f"{options}sa_transport {daemon}\n", blue, 2 * groups)
 
 
-def datagrams(wire):
-    packets = wire.sent("host1")
+def datagrams(wire, daemon):
+    packets, asked = wire.sent("host1"), set()
     for packet in packets:
-        mad = packet["payload"]
+        mad = bytearray(packet["payload"])
+        if packet["dest_qp"] == MULTICAST_QPN and daemon != "C":
+            if packet["payload"][8:16] in asked:  # our retries end their source in our LID
+                assert mad[SOURCE_TAG] == (11).to_bytes(2, "big")
+                mad[SOURCE_TAG] = bytes(2)
+            asked.add(packet["payload"][8:16])
         packet["payload"] = (mad[:8] + mad[16:]).hex(" ", -8)
         del packet["time"], packet["src_qp"]
         if packet["dest_qp"] == MULTICAST_QPN:
@@ -91,7 +96,7 @@ def replay(daemon, scenario):
     with Lab(*record.LAB_OPTIONS) as lab:
         wire = Wire(lab)
         start(lab, daemon, scenario)
-        steps["joins"] = sorted(datagrams(wire), key=str)
+        steps["joins"] = sorted(datagrams(wire, daemon), key=str)
         for exchange in SCENARIOS[scenario]["exchanges"]:
             name, wire, replies = exchange["name"], Wire(lab), []
             if name.startswith("SM returns"):
@@ -113,7 +118,7 @@ def replay(daemon, scenario):
             if name in ("no delay, not cached", "getroute -n 192.0.2.2"):
                 finish_lookup(lab, wire, exchange)
             counts = [counters(lab, "host1", whose) for whose in (0, "host1", "host1-blue")]
-            steps[name] = {"replies": replies, "sent": datagrams(wire), "counters": counts}
+            steps[name] = {"replies": replies, "sent": datagrams(wire, daemon), "counters": counts}
     return steps
 
 

@@ -8,6 +8,7 @@ import libacm
 from libacm import Gid, Lid
 from tests.lab.driver import gid_of, is_running
 from tests.lab.observe import (
+    SOURCE_TAG,
     Wire,
     ask,
     outcome,
@@ -53,6 +54,20 @@ def test_our_lid_changes(subnet):
         assert getattr(answer, "slid", 40) == 40, "never our old LID"
         wait_for_path(lab, "host1", destination, slid=40)
     wait_for_path(lab, "host3", "host1", dlid=40)
+
+
+def test_we_restart_on_a_new_lid(lab):
+    lab.start_c("host2", C_OPTIONS)
+    lab.start_ours("host1")
+    assert resolve(lab, "host1", "host2").dlid == resolve(lab, "host1", "192.0.2.2").dlid == 12
+    lab("stop", "host1")
+    lab("lid", "host1", 40)
+    wait_for(lambda: lab.joins("host2") >= 2)
+    lab.start_ours("host1")
+    wire = Wire(lab)
+    assert resolve(lab, "host1", "host2").slid == resolve(lab, "host1", "192.0.2.2").slid == 40
+    tags = [each["payload"][SOURCE_TAG] for each in wire.sent("host1", "address request")]
+    assert tags[0] == b"\0\0" and set(tags[1:]) == {(40).to_bytes(2, "big")}
 
 
 @pytest.mark.parametrize("peer", PEERS)
