@@ -10,7 +10,9 @@ from typing import Union
 import trio
 
 from libacm.addresses import Address, Gid
+from libacm.path import PATH_RECORD
 
+from ..config.routes import RouteRow
 from .destination import PAST, PLAIN, Destination, Failure, Origin, Variant
 from .lifetimes import Lifetimes
 from .peers import Peer, Peers
@@ -210,7 +212,7 @@ class Cache:
         for entry in self._entries.values():
             if not entry.is_local:
                 entry.route_is_suspect = bool(entry.path)
-                entry.address_is_suspect = entry.address_origin not in (None, Origin.PRELOADED)
+                entry.address_is_suspect |= entry.address_origin not in (None, Origin.PRELOADED)
                 entry.is_overdue = False
                 entry.good_until = PAST
 
@@ -261,6 +263,19 @@ class Cache:
         if peer and peer.is_live:
             return not self.same_port(peer.lid, lid)
         return any(other.is_live for other in self._peers.at(lid))
+
+    def doubt_routes_unlike(self, gid: Gid, row: RouteRow) -> None:
+        """A new route file may know of a change that raised no event on our port."""
+        peer = self._peers.get(gid)
+        self._doubt_others_at(row.lid, peer)
+        for entry in peer.entries if peer else ():
+            if entry.route_origin in (Origin.SA, Origin.GROUP):
+                path = PATH_RECORD.decode(entry.path)
+                is_comparable = entry.route_origin is Origin.SA and entry.variant is PLAIN
+                differs = (path.sl, path.mtu, path.rate) != (row.sl, row.mtu, row.rate)
+                moved = not self.same_port(path.dlid, row.lid)
+                if moved or (is_comparable and path.dlid == row.lid and differs):
+                    entry.route_is_suspect, entry.good_until = True, PAST
 
     def same_port(self, lid: int, other: int) -> bool:
         lmc = self._place.state.lmc

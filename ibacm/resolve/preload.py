@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeVar
@@ -25,9 +26,9 @@ _SLICE = 200
 class Preloader:
     """Loads the files into one port's endpoints, a slice at a time, while the daemon serves.
 
-    What the fabric has told us is kept; what an earlier file did is replaced. After a port event,
-    or once one of its routes was wrong, the route file may be out of date. Its routes then start
-    suspect, until a reload finds a new file.
+    What the fabric has told us is kept, unless a file has changed since and disagrees; what an
+    earlier file said is replaced. After a port event, or once one of its routes was wrong, the
+    route file may be out of date. Its routes then start suspect, until a reload finds a new file.
     """
 
     def __init__(self, context: Context) -> None:
@@ -38,6 +39,7 @@ class Preloader:
         self._events = 0
         self._is_reloading = False
         self._file_version: object = None
+        self._hosts = context.config.hosts
         self._done = trio.Event()
         self._done.set()
 
@@ -80,20 +82,18 @@ class Preloader:
             return
         if any(endpoint.cache.has_outdated_a_file for endpoint in endpoints):
             self.distrust()
+        version = self._file_version
         routes = await self._read_routes(endpoints[0].place.state)
+        is_new = version != self._file_version
+        earlier_hosts, self._hosts = self._hosts, self._context.config.hosts
         for endpoint in endpoints:
             await _replace(
                 endpoint,
                 routes,
-                lambda into, row: _load_route(into, row, self._is_trusted),
+                lambda into, row: _load_route(into, row, self._is_trusted, is_new),
                 lambda entry: entry.is_port_address and entry.route_origin is Origin.PRELOADED,
             )
-            await _replace(
-                endpoint,
-                self._context.config.hosts,
-                _load_host,
-                lambda entry: entry.address_origin is Origin.PRELOADED,
-            )
+            await _replace_hosts(endpoint, self._hosts, earlier_hosts)
             endpoint.cache.has_outdated_a_file = False
 
     async def _read_routes(self, port: PortState) -> Sequence[RouteRow]:
@@ -142,13 +142,39 @@ async def _replace(
             endpoint.lookups.flush(entry)
 
 
+async def _replace_hosts(
+    endpoint: Endpoint, lines: Iterable[HostLine], earlier: Iterable[HostLine]
+) -> None:
+    disputed: set[HostLine] = set()
+    await _replace(
+        endpoint,
+        lines,
+        functools.partial(_load_undisputed_host, disputed),
+        lambda entry: entry.address_origin is Origin.PRELOADED,
+    )
+    # The fabric has outdated a line that the earlier file had too. A new line outdates the fabric.
+    for count, line in enumerate(earlier if disputed else ()):
+        if count % _SLICE == 0:
+            await trio.lowlevel.checkpoint()
+        disputed.discard(line)
+    for count, line in enumerate(disputed):
+        if count % _SLICE == 0:
+            await trio.lowlevel.checkpoint()
+        if not endpoint.is_closed:
+            _load_host(endpoint, line, suspect=True)
+
+
 def _has_better_route(entry: Destination) -> bool:
     return entry.route_origin not in (None, Origin.PRELOADED) and not entry.is_suspect
 
 
-def _load_route(endpoint: Endpoint, row: RouteRow, trusted: bool) -> list[Destination]:
+def _load_route(
+    endpoint: Endpoint, row: RouteRow, trusted: bool, is_new: bool
+) -> list[Destination]:
     place, cache = endpoint.place, endpoint.cache
     gid = Gid(place.state.gid.packed[:8] + row.guid.to_bytes(8, "big"))
+    if is_new:
+        cache.doubt_routes_unlike(gid, row)
     if cache.contradicts(gid, row.lid):
         return []
     is_own = row.lid == place.state.lid
@@ -171,22 +197,34 @@ def _load_route(endpoint: Endpoint, row: RouteRow, trusted: bool) -> list[Destin
     return loaded
 
 
-def _load_host(endpoint: Endpoint, line: HostLine) -> list[Destination]:
+def _load_undisputed_host(
+    disputed: set[HostLine], endpoint: Endpoint, line: HostLine
+) -> list[Destination]:
+    entry = endpoint.cache.get(line.address.key)
+    if entry and entry.peer and entry.peer.gid != line.gid:
+        is_from_fabric = entry.address_origin not in (None, Origin.PRELOADED) or entry.qpn
+        if is_from_fabric:
+            disputed.add(line)
+            return []
+    return _load_host(endpoint, line, suspect=False)
+
+
+def _load_host(endpoint: Endpoint, line: HostLine, *, suspect: bool) -> list[Destination]:
+    """If `suspect`, the peers are asked on its next use, and one that has the address wins."""
     cache = endpoint.cache
     entry = cache.obtain(line.address.key)
     if entry is None or entry.is_local:
         return []
-    is_from_fabric = entry.address_origin not in (None, Origin.PRELOADED) or entry.qpn
-    if is_from_fabric and entry.peer and entry.peer.gid != line.gid:
-        return []
+    is_unchecked = entry.address_is_suspect and entry.address_origin is Origin.PRELOADED
     cache.set_address(entry, line.gid, Origin.PRELOADED)
+    entry.address_is_suspect = suspect or is_unchecked
     port = cache.get(Address(AddressType.GID, line.gid.packed).key)
     if port and port.peer and port.route_origin is Origin.PRELOADED:
         if not _has_better_route(entry):
             cache.set_route(entry, port.path, line.gid, port.peer.lid, Origin.PRELOADED)
             entry.route_is_suspect = port.route_is_suspect
-            entry.refresh()
     elif entry.route_origin is Origin.PRELOADED:
         cache.drop_route(entry)
+    entry.refresh()
     endpoint.lookups.changed(entry)
     return [entry]

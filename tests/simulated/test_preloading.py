@@ -1,6 +1,7 @@
 """Preloaded routes and hosts: trusted until the fabric says otherwise."""
 
 import gc
+import os
 
 import attrs
 import pytest
@@ -11,8 +12,10 @@ from ibacm.resolve.destination import Destination
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
+from tests.simulated.cluster import named
 
 GID2 = Gid("fe80::200:0:0:201")
+GID3 = Gid("fe80::200:0:0:301")
 HOSTS = [HostLine(Address.of(name), GID2) for name in ("host2", "192.0.2.2")]
 FORMS = ["host2", "192.0.2.2", GID2]
 
@@ -122,6 +125,62 @@ async def test_a_reload_trusts_a_new_file_and_drops_what_is_no_longer_listed(
     await host1.reload(hosts=HOSTS[:1])
     assert {host1.ask(form).path.dlid for form in ("host2", GID2, 40)} == {40}
     assert [host1.ask(form, nodelay=True).status for form in ("192.0.2.2", 12)] == [3, 3]
+
+
+def store_at(gid):
+    return [HostLine(Address.of("store"), gid)]
+
+
+async def hear_of_store_on_host2(cluster, hosts, **options):
+    host1 = await cluster.add().start(hosts=hosts, **options)
+    host2 = await cluster.add().start(addresses=named("host2", "store"))
+    cluster.add()
+    await host2.path("host1", "store")
+    assert (await host1.path("store")).dlid == 12
+    return host1, host2
+
+
+@pytest.mark.parametrize("with_routes", [False, True])
+@pytest.mark.parametrize("reloads", [1, 2])
+@pytest.mark.parametrize("before", [[], store_at(GID2)], ids=["added", "changed"])
+@pytest.mark.parametrize(("old_owner", "lid"), [("has let go", 13), ("still has it", 12)])
+async def test_a_new_hosts_line_replaces_what_was_heard_unless_a_peer_objects(
+    autojump_clock, cluster, routes, inline_threads, before, old_owner, lid, reloads, with_routes
+):
+    options = write_routes(routes, [11, 12, 13]) if with_routes else {}
+    host1, host2 = await hear_of_store_on_host2(cluster, before, **options)
+    if old_owner == "has let go":
+        await host2.reload(addresses=named("host2"))
+    for _ in range(reloads):
+        await host1.reload(hosts=store_at(GID3))
+    answer = await host1.ask("store")
+    assert (answer.path.dlid, answer.seconds < 0.5) == (lid, True)
+    await trio.sleep(60)
+    assert host1.ask("store").path.dlid == lid
+
+
+async def test_an_old_hosts_line_does_not_undo_what_was_heard(autojump_clock, cluster):
+    host1, host2 = await hear_of_store_on_host2(cluster, store_at(GID3))
+    await host2.stop()
+    await host1.reload(hosts=store_at(GID3) + HOSTS)
+    assert host1.ask("store").path.dlid == 12
+
+
+@pytest.mark.parametrize(("lid", "sl"), [(12, 5), (40, 0)])
+async def test_a_new_route_file_outdates_what_the_sa_said(autojump_clock, host1, routes, lid, sl):
+    host1.change()
+    await trio.sleep(1)
+    assert {(await host1.path(form)).sl for form in [*FORMS, 12]} == {0}
+    await host1.reload()
+    assert {host1.ask(form).path.sl for form in [*FORMS, 12]} == {0}
+
+    host1.cluster.nodes[1].change(lid=lid)
+    write_routes(routes, [11, lid], sl=sl)
+    os.utime(routes, (0, 0))  # the clock may not have ticked since the first was written
+    await host1.reload()
+    paths = [await host1.path(form) for form in [*FORMS, lid]]
+    assert {(path.dlid, path.sl) for path in paths} == {(lid, sl)}
+    assert (await host1.status(12) == 0) == (lid == 12)
 
 
 async def test_preloaded_entries_do_not_expire_together(autojump_clock, cluster):

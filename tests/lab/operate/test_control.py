@@ -5,6 +5,7 @@ import re
 import libacm
 from ibacm.service.shipped import shipped_text
 from tests.lab.driver import OUR_ACME, OUR_IBACM, gid_of
+from tests.lab.observe import resolve
 from tests.lab.operate.node import NOBODY, acme, acme_json, route_file
 from tests.waiting import wait_for
 
@@ -59,6 +60,18 @@ def test_a_reload_reads_all_four_files_and_keeps_clients_and_entries(lab):
     assert "ibacm_route.data" in acme_json(lab, "reload")["problems"][0]
     wait_for(lambda: "reloaded: retries 9" in lab.log("host1"))
     assert "flushed" not in lab.log("host1")
+
+
+def test_a_reload_moves_a_listed_name_that_was_heard_elsewhere(lab):
+    hosts = lab.path("host1", "etc/ibacm_hosts.data")
+    hosts.write_text("")
+    lab.start_c("host2", addresses="store ibsim0 1 default\n")
+    lab.start_ours("host1", "addr_preload acm_hosts\n")
+    assert resolve(lab, "host1", "store").dlid == 12
+    lab.start_c("host2")
+    hosts.write_text(f"store {gid_of('host3')}\n")
+    assert acme(lab, "reload").returncode == 0
+    assert resolve(lab, "host1", "store").dlid == 13
 
 
 def test_under_systemd_a_word_starts_the_daemon_and_exec_reload_works(lab):
