@@ -29,13 +29,19 @@ def install_files(root: str, programs: Programs | None = None) -> None:
         installer.put_configuration()
         installer.put_documents()
     # Only now, so that a reader who stops early cannot leave the work half done.
-    print(*installer.outcomes, sep="\n")
+    print(*map(printable, installer.outcomes), sep="\n")
+    if installer.carried.left_out:
+        _warn(
+            f"the service will run `ibacm {installer.carried.arguments}`, without this part of "
+            f"its old ExecStart: {installer.carried.left_out}; if it matters, put the daemon's "
+            "arguments in a plain ExecStart with `systemctl edit ibacm`, and run this again"
+        )
     for path in sandbox.hidden_programs(programs)[:1]:
         _warn(
             f"the service will not start, since ProtectHome= hides {path}; "
             "install ibacm elsewhere, such as in /opt/ibacm, and run this again"
         )
-    for obstacle in sandbox.files_out_of_reach(Path(root), installer.arguments):
+    for obstacle in sandbox.files_out_of_reach(Path(root), installer.carried.arguments):
         _warn(f"{obstacle}; move it, or relax that setting with `systemctl edit ibacm`")
     print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
 
@@ -48,14 +54,14 @@ class _Installer:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.outcomes: list[str] = []
-        self.arguments = ""
+        self.carried = units.CarriedOver("", "")
 
     def put_units(self, programs: Programs) -> None:
         template = shipped_text(f"systemd/{units.SERVICE}")
         self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
         service = self._put_unit(units.SERVICE, units.service_unit(template, programs))
         overrides = units.site_drop_ins(self._root)
-        self.arguments = units.arguments([service, *overrides])
+        self.carried = units.carry_over([service, *overrides])
         drop_in = f"etc/systemd/system/{units.SERVICE}.d/{units.DROP_IN}"
         if not units.is_ours(service) or units.set_command(overrides):
             self._put(drop_in, units.drop_in(template, programs, [service, *overrides]))

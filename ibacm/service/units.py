@@ -20,6 +20,10 @@ _FOLDERS = (  # the first wins
 )
 _MARK = "Written by `ibacm --install-files`"
 _SITE_COMMANDS = {"ExecCondition", "ExecStartPre", "ExecStartPost", "ExecStop", "ExecStopPost"}
+_PROGRAM = re.compile(r"""(?:^[-+!:]*|[/\s"'])ibacm[\w.-]*["']?(?=\s|$)""")
+_WORD = r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\;<>|&])+"""
+_ARGUMENT = rf"""--systemd|-[DP]*[AO]\s*{_WORD}|-[DP]+|\$\w+|\$\{{\w+\}}"""
+_ARGUMENTS = re.compile(rf"""(?:\s+(?:{_ARGUMENT}|"--systemd"|'--systemd')(?![^\s"';]))*""")
 _DROP_IN_HEADER = f"""\
 # {_MARK}, which may replace it.
 # To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
@@ -32,6 +36,12 @@ _DROP_IN_HEADER = f"""\
 class Programs:
     ibacm: Path
     acme: Path
+
+
+@attrs.frozen
+class CarriedOver:
+    arguments: str
+    left_out: str  # what followed them, or the whole command if it does not name the daemon
 
 
 def is_ours(path: Path) -> bool:
@@ -67,7 +77,7 @@ def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
     """Run our program with the arguments that `existing` give, and add what they leave unset."""
     lines = [
         "ExecStart=",
-        f"ExecStart={_quote(programs.ibacm)} {arguments(existing)}".rstrip(),
+        f"ExecStart={_quote(programs.ibacm)} {carry_over(existing).arguments}".rstrip(),
         "ExecReload=",
     ]
     # Type goes with the arguments, so it stays as it is even where it is unset.
@@ -85,27 +95,32 @@ def set_command(files: list[Path]) -> str | None:
     return dict(_settings_in(files)).get("ExecStart")
 
 
-def arguments(files: list[Path]) -> str:
-    """What follows the daemon's name, even behind a wrapper such as taskset or `sh -c`."""
-    match = re.search(r"""(?:^|/)ibacm["']?(?:\s+(.*))?$""", set_command(files) or "")
-    if not match:
-        return "--systemd"
-    text = match[1] or ""
-    closes_the_wrapper = text.endswith(("'", '"')) and text.count(text[-1]) % 2
-    return text[:-1] if closes_the_wrapper else text
+def carry_over(files: list[Path]) -> CarriedOver:
+    """The daemon's arguments, even behind a wrapper such as taskset or `sh -c`."""
+    command = set_command(files) or ""
+    # After a leading @, the second word is only what the process is called.
+    words = re.sub(r"^[-+!:]*@(\S+)\s+\S+", r"\1", command)
+    runs = [_ARGUMENTS.match(words, name.end()) for name in _PROGRAM.finditer(words)]
+    # A wrapper's argument or a file may be called ibacm too.
+    run = max(filter(None, runs), key=lambda run: len(run[0]), default=None)
+    if run is None:
+        return CarriedOver("--systemd", command)
+    return CarriedOver(run[0].strip(), words[run.end() :].strip().rstrip("\"'"))
 
 
 def _settings_in(files: list[Path]) -> Iterator[tuple[str, str]]:
     for path in files:
-        yield from _service_settings(path.read_text(encoding="utf-8", errors="surrogateescape"))
+        yield from _service_settings(path.read_text(encoding="utf-8-sig", errors="surrogateescape"))
 
 
 def _service_settings(text: str) -> Iterator[tuple[str, str]]:
     section = ""
+    # A comment may stand within a continued line, and cannot itself be continued.
+    text = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)
     for line in map(str.strip, text.replace("\\\n", " ").split("\n")):
         if line.startswith("["):
             section = line
-        elif section == "[Service]" and "=" in line and line[0] not in "#;":
+        elif section == "[Service]" and "=" in line:
             key, _, value = line.partition("=")
             yield key.strip(), value.strip()
 

@@ -98,7 +98,7 @@ def test_packaged_units_get_one_drop_in(install, root, programs):
 @pytest.mark.parametrize("packaged", [PACKAGED, {}])
 def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, packaged):
     override = (
-        "[Service]\nLimitNOFILE=900\nExecStart=\n"
+        "\ufeff[Service]\nLimitNOFILE=900\nExecStart=\n"
         "ExecStart=/usr/sbin/ibacm --systemd \\\n-O /srv/ibacm/opts\n"
     )
     files = install({**packaged, "etc/systemd/system/ibacm.service.d/override.conf": override})
@@ -113,11 +113,32 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
         ("/bin/sh -c 'exec /usr/sbin/ibacm --systemd'", "--systemd"),
         ("""/bin/sh -c "/usr/sbin/ibacm -P -O '/a b'" """, "-P -O '/a b'"),
         ('/usr/sbin/ibacm -P -O "/a b"', '-P -O "/a b"'),
+        ("/usr/bin/numactl -C 0 ibacm --systemd -O /etc/x.cfg", "--systemd -O /etc/x.cfg"),
+        ("-ibacm -PO/etc/ibacm $OPTIONS", "-PO/etc/ibacm $OPTIONS"),
+        ("/usr/local/sbin/ibacm-44 --systemd -A ${FILE}", "--systemd -A ${FILE}"),
+        ("/usr/bin/flock /run/ibacm.lock /usr/sbin/ibacm -P", "-P"),
+        ("@/usr/sbin/ibacm acmd --systemd", "--systemd"),
+        ("/usr/sbin/ibacm --systemd\\\n  # the site's\n-O /x", "--systemd -O /x"),
     ],
 )
-def test_a_wrapper_is_dropped_with_its_quotes(install, programs, command, arguments):
+def test_a_wrapper_is_dropped_with_its_quotes(install, programs, capsys, command, arguments):
     files = install({"etc/systemd/system/ibacm.service": f"[Service]\nExecStart={command}\n"})
     assert f"\nExecStart={quoted(programs.ibacm)} {arguments}\n" in files[DROP_IN]
+    assert "old ExecStart" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "lost"),
+    [
+        ('/bin/sh -c "exec /usr/sbin/ibacm -P -O /x >/var/o 2>&1"', "-P -O /x", ">/var/o 2>&1"),
+        ("/usr/sbin/ibacm -P --fast -O /x", "-P", "--fast -O /x"),
+        ("/opt/site/start.sh -O /x", "--systemd", "/opt/site/start.sh -O /x"),
+    ],
+)
+def test_what_cannot_be_carried_over_gets_a_warning(install, capsys, command, arguments, lost):
+    files = install({"etc/systemd/system/ibacm.service": f"[Service]\nExecStart={command}\n"})
+    assert f" {arguments}\nExecReload=" in files[DROP_IN]
+    assert f"old ExecStart: {lost};" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
