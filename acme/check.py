@@ -11,7 +11,7 @@ from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
 from ibacm.config.routes import check_routes
 from libacm.addresses import printable
 
-from .terminal import paint, print_json
+from .terminal import Parser, paint, print_json
 
 _EPILOG = """\
 Each problem is printed as FILE:LINE: PROBLEM, where line 0 means the whole file.
@@ -23,7 +23,7 @@ example:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="acme check",
         description="Check the options and address files, and the preload files that they name.",
         epilog=_EPILOG,

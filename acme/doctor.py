@@ -16,7 +16,7 @@ from .control import Control
 from .destinations import address_of, as_jobs_ask, source_of
 from .diagnosis import Broken, Finding, Patient
 from .operands import Operand
-from .terminal import Style, is_terminal, paint, print_json
+from .terminal import Parser, Style, is_terminal, paint, print_json
 
 _Chain = dict[str, Callable[[Patient], Finding]]
 
@@ -57,7 +57,7 @@ class _Result(NamedTuple):
 
 
 def main(argv: list[str]) -> int:
-    parser = words.add_options(argparse.ArgumentParser("acme doctor", **_HELP))
+    parser = words.add_options(Parser("acme doctor", **_HELP))
     parser.add_argument(
         "destination", metavar="DEST", nargs="?", help="a name, IP address, LID or GID"
     )

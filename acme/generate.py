@@ -13,6 +13,7 @@ from ibacm.fabric.interface import FabricError
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.fabric.verbs_native import Libibverbs
 from ibacm.service.shipped import shipped_text
+from libacm.addresses import printable
 
 from .terminal import complain
 
@@ -28,7 +29,7 @@ def generate(
     folder = folder or CONFIG_FOLDER
     if address_file is not None:
         if verbose:
-            print(f"Generating {folder}/{address_file}")
+            print("Generating", printable(f"{folder}/{address_file}"))
         lines = "".join(f"{line}\n" for line in _addresses())
         if not lines:
             complain(f"no InfiniBand port in {SYSFS_DEVICES}; is the adapter's driver loaded?")
@@ -39,7 +40,7 @@ def generate(
             print(lines, end="")
     if options_file is not None:
         if verbose:
-            print(f"Generating {folder}/{options_file}")
+            print("Generating", printable(f"{folder}/{options_file}"))
         if not _write("option", folder, options_file, _sample("ibacm_opts.cfg")):
             return _FAILED
     return 0

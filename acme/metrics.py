@@ -10,7 +10,7 @@ from ibacm.serve.metrics import exposition, metrics_of
 
 from . import words
 from .control import Control, NotRunning, Stuck
-from .terminal import print_json
+from .terminal import Parser, print_json
 
 _HELP = words.described(
     "Print the daemon's metrics in Prometheus's text format, or only `ibacm_up 0` if it is down.",
@@ -23,7 +23,7 @@ _HELP = words.described(
 
 
 def main(argv: list[str]) -> int:
-    parser = words.add_options(argparse.ArgumentParser("acme metrics", **_HELP))
+    parser = words.add_options(Parser("acme metrics", **_HELP))
     return words.run(words.parse(parser, argv), _show)
 
 

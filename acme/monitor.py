@@ -9,7 +9,7 @@ from ibacm.kernel.device_events import device_events
 from ibacm.kernel.nldev import Event, EventType, NldevError
 
 from .resource_output import as_json, as_text
-from .terminal import complain
+from .terminal import Parser, complain
 
 _EXAMPLES = """\
 examples:
@@ -54,7 +54,7 @@ def json_line(event: Event) -> str:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="acme monitor",
         description="Print a line for each RDMA device event, until interrupted.",
         epilog=_EXAMPLES,

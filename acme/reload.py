@@ -9,7 +9,7 @@ from libacm.addresses import printable
 
 from . import words
 from .control import Control
-from .terminal import paint, print_json
+from .terminal import Parser, paint, print_json
 
 _TIMEOUT = 80.0  # a route file may be huge, and systemd allows 90 s
 
@@ -27,7 +27,7 @@ _HELP = words.described(
 
 
 def main(argv: list[str]) -> int:
-    parser = words.add_options(argparse.ArgumentParser("acme reload", **_HELP))
+    parser = words.add_options(Parser("acme reload", **_HELP))
     return words.run(words.parse(parser, argv, _TIMEOUT), _reload)
 
 

@@ -10,7 +10,7 @@ from ibacm.kernel.resources import KINDS, Resource, count_resources, list_resour
 
 from . import resource_output
 from .resource_filters import Query, UsageError, filter_names, parse_query
-from .terminal import complain
+from .terminal import Parser, complain
 
 _EXAMPLES = """\
 examples:
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     fields = (
         wrapper.fill(f"  {name:6} {' '.join(filter_names(kind))}") for name, kind in KINDS.items()
     )
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="acme resource",
         usage="%(prog)s [-j] [-p] [-dd] [show] [qp|cq|cm_id] [link DEV[/PORT]] [NAME VALUE]...",
         description="List the RDMA resources in use and their owners, as `rdma resource` does.",

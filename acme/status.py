@@ -12,7 +12,7 @@ from libacm.addresses import printable
 
 from . import words
 from .control import Control
-from .terminal import paint, print_json
+from .terminal import Parser, paint, print_json
 from .words import counted, duration, endpoint_name, port_name
 
 _HELP = words.described(
@@ -27,7 +27,7 @@ _HELP = words.described(
 
 
 def main(argv: list[str]) -> int:
-    parser = words.add_options(argparse.ArgumentParser("acme status", **_HELP))
+    parser = words.add_options(Parser("acme status", **_HELP))
     return words.run(words.parse(parser, argv), _show)
 
 

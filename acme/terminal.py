@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, TextIO
+from typing import Literal, NoReturn, TextIO
 
 Style = Literal["bold", "dim", "red", "green", "yellow"]
 
@@ -67,6 +68,15 @@ def progress(total: int, label: str) -> Iterator[Callable[[], object]]:
         nrows=24,
     ) as bar:
         yield bar.update
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse would repeat a stray argument as it was typed."""
+
+    def error(self, message: str) -> NoReturn:
+        from libacm.addresses import printable
+
+        super().error(printable(message))
 
 
 def complain(message: object) -> None:

@@ -17,7 +17,14 @@ _DEFAULT_PORT = 6125
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
-        self.exit(1, f"{self.prog}: {message}\n")  # 1, as the C daemon
+        _complain(message)
+        self.exit(1)  # as the C daemon
+
+
+def _complain(message: object) -> None:
+    from libacm.addresses import printable
+
+    print(f"ibacm: {printable(str(message))}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         start(arguments.options, arguments.addresses, arguments.foreground, arguments.systemd)
         return 0
     except ServiceError as error:
-        print(f"ibacm: {error}", file=sys.stderr)
+        _complain(error)
         return 1
 
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from ib_acme.cli import WORDS, main
 from ib_acme.terminal import paint, table
 from tests.fake_daemons import Daemon, refusing_port
 
@@ -68,3 +69,15 @@ def test_watch_is_a_live_table(start):
     assert written.count("\x1b[H") >= 2
     for text in "RESOLVE/s", "Connection refused", "1 of 2 up", "off by default":
         assert text in written
+
+
+@pytest.mark.parametrize("word", WORDS)
+def test_a_stray_argument_is_escaped(capsys, word):
+    with pytest.raises(SystemExit):
+        main([word, *["list"] * (word == "cache"), "--x\x1bc"])
+    assert "--x\\x1bc" in capsys.readouterr().err
+
+
+def test_a_generated_files_name_is_escaped(capsys, tmp_path):
+    assert main(["-O", "-V", "-D", f"{tmp_path}/x\x1bc"]) == 0
+    assert "x\\x1bc/ibacm_opts.cfg" in capsys.readouterr().out
