@@ -10,8 +10,8 @@ from ibacm.serve.control_protocol import MAX_ADDRESSES, Command
 from . import words
 from .control import Control
 from .destinations import addresses_for, read_node_sets
-from .listing import list_entries
-from .terminal import print_json
+from .listing import addresses_matching, list_entries
+from .terminal import Parser, print_json
 from .warm import warm
 from .words import NO_DAEMON, NOT_PERMITTED, counted, described
 
@@ -52,7 +52,7 @@ _WARM = described(
 
 
 def main(argv: list[str]) -> int:
-    parser = words.add_options(argparse.ArgumentParser("acme cache", **_CACHE))
+    parser = words.add_options(Parser("acme cache", **_CACHE))
     actions = parser.add_subparsers(required=True, dest="action")
 
     action = words.add_options(actions.add_parser("list", help="show the entries", **_LIST))
@@ -61,7 +61,10 @@ def main(argv: list[str]) -> int:
 
     action = words.add_options(actions.add_parser("flush", help="forget entries", **_FLUSH))
     action.add_argument(
-        "destinations", metavar="DEST", nargs="*", help="a name, node set, IP address, LID or GID"
+        "destinations",
+        metavar="DEST",
+        nargs="*",
+        help="a name, node set, IP address, LID or GID, or a pattern with * or ?",
     )
     action.set_defaults(command=_flush)
 
@@ -77,9 +80,12 @@ def main(argv: list[str]) -> int:
 
 
 def _flush(control: Control, arguments: argparse.Namespace) -> int:
-    addresses = addresses_for(read_node_sets(arguments.destinations), control)
-    totals: collections.Counter[str] = collections.Counter()
-    for start in range(0, len(addresses) or 1, MAX_ADDRESSES):
+    globs = [each for each in arguments.destinations if "*" in each or "?" in each]
+    plain = read_node_sets(each for each in arguments.destinations if each not in globs)
+    addresses = addresses_for(plain, control) + addresses_matching(globs, control)
+    totals = collections.Counter(flushed=0, preloaded=0)
+    # A request with no address flushes all, which a pattern that matches nothing must not.
+    for start in range(0, len(addresses) if arguments.destinations else 1, MAX_ADDRESSES):
         totals.update(control.ask(Command.FLUSH, addresses[start : start + MAX_ADDRESSES]))
     if arguments.json:
         print_json({"ok": True, **totals})

@@ -45,6 +45,19 @@ def fetch_entries(control: Control, addresses: Sequence[Address] = ()) -> list[D
     return _decode(control.ask_in_parts(Command.LIST, addresses)[:-1], _everything)
 
 
+def addresses_matching(globs: Sequence[str], control: Control) -> list[Address]:
+    """Those of the entries that `list` would show for any of these."""
+    matchers = [_matcher(glob, control) for glob in globs]
+    parts = control.ask_in_parts(Command.LIST)[:-1] if globs else []
+    rows = (Row._make(entry) for part in parts for entry in part["entries"])
+    return [
+        address
+        for row in rows
+        for address in [control_protocol.address_of(row.key)]
+        if any(wanted(address, row) for wanted in matchers)
+    ]
+
+
 def list_entries(control: Control, arguments: argparse.Namespace) -> int:
     # The pattern is applied here, so that a costly one costs only its owner.
     parts = control.ask_in_parts(Command.LIST)[:-1]

@@ -198,6 +198,13 @@ async def test_flush_takes_node_sets_ips_and_gids(desk, mock_clock, name_service
     assert set(await desk.rows()) == {"node0"}
 
 
+async def test_flush_takes_the_patterns_that_list_does(desk, mock_clock):
+    await desk.open(hosts=preloaded(12))
+    assert (await desk.acme("cache", "flush", "gpu*")).out == "flushed 0 entries\n"
+    assert (await desk.acme("cache", "flush", "NODE1*", "node[2-8]")).out.startswith("flushed 10 ")
+    assert set(await desk.rows()) == {"node0", "node9"}
+
+
 async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_clock):
     host = await desk.open()
     await desk.cluster.add().start()
