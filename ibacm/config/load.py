@@ -29,7 +29,12 @@ class Config:
 
 
 def load_config(
-    options_path: str, address_path: str, *, strict: bool = False, required: Collection[str] = ()
+    options_path: str,
+    address_path: str,
+    *,
+    strict: bool = False,
+    required: Collection[str] = (),
+    running: Options | None = None,
 ) -> Config:
     """A file that cannot be read is a problem, or with `strict` a `ConfigError`.
 
@@ -53,11 +58,12 @@ def load_config(
         files.append(path)
         return found
 
-    options = read(options_path, read_options, optional=True) or Options()
+    options = read(options_path, lambda report: read_options(report, running), optional=True)
+    options = options or Options()
     problems += [
-        Problem(options_path, 0, f"the folder of {options.line(name)} does not exist")
+        Problem(options_path, 0, obstacle)
         for name in ("log_file", "lock_file")
-        if lacks_folder(getattr(options, name))
+        if (obstacle := obstacle_to_writing(options, name))
     ]
     allow_ips = options.support_ips_in_addr_cfg
     addresses = read(address_path, lambda report: read_addresses(report, allow_ips), optional=True)
@@ -70,7 +76,16 @@ def load_config(
     return Config(options, addresses, hosts or (), tuple(problems), tuple(files))
 
 
-def lacks_folder(path: str) -> bool:
+def obstacle_to_writing(options: Options, name: str) -> str | None:
+    path = getattr(options, name)
+    if _lacks_folder(path):
+        return f"the folder of {options.line(name)} does not exist"
+    return (
+        f"{options.line(name)} is a folder" if os.path.isabs(path) and os.path.isdir(path) else None
+    )
+
+
+def _lacks_folder(path: str) -> bool:
     try:
         os.stat(os.path.join(os.path.dirname(path), "."))
     except OSError as error:

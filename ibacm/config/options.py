@@ -87,8 +87,8 @@ class Options:
 _KINDS: dict[str, Kind] = {field.name: field.metadata["kind"] for field in attrs.fields(Options)}
 
 
-def read_options(report: Report) -> Options:
-    """A bad line leaves its option as it was. Raises `ConfigError`."""
+def read_options(report: Report, running: Options | None = None) -> Options:
+    """A bad line leaves its option as it was, or as it is `running`. Raises `ConfigError`."""
     settings: dict[str, Any] = {}
     unknown: set[str] = set()
     # Reported last, since a later line may yet change the value in force.
@@ -102,7 +102,8 @@ def read_options(report: Report) -> Options:
                 report.add(line, _unknown_option(name or text, suggest=len(unknown) < 100))
         elif mistake := _apply(name, words, settings):
             mistakes.append((line, name, mistake))
-    options = Options(**settings)
+    kept = {name: getattr(running, name) for _, name, _ in mistakes} if running else {}
+    options = Options(**{**kept, **settings})
     for line, name, mistake in mistakes:
         report.add(line, f"{mistake} (valid: {_KINDS[name].valid}); using {options.line(name)}")
     return options

@@ -16,7 +16,7 @@ import trio
 
 from ibacm import __version__
 from ibacm.config.lines import ConfigError
-from ibacm.config.load import Config, lacks_folder, load_config
+from ibacm.config.load import Config, load_config, obstacle_to_writing
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE, Options
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.interface import Fabric, FabricError
@@ -47,8 +47,11 @@ class ConfigFiles:
 
     def reload(self, running: Config) -> Config:
         """Raises `ConfigError` if a file cannot be read, or is gone."""
-        config = load_config(*self._paths(), strict=True, required=[*self._named(), *running.files])
-        if lacks_folder(config.options.log_file):  # the log stays where it is, SIGHUP or not
+        required = [*self._named(), *running.files]
+        config = load_config(
+            *self._paths(), strict=True, required=required, running=running.options
+        )
+        if obstacle_to_writing(config.options, "log_file"):  # it stays where it is, SIGHUP or not
             options = attrs.evolve(config.options, log_file=running.options.log_file)
             return attrs.evolve(config, options=options)
         return config
@@ -176,7 +179,7 @@ class Service:
             try:
                 # In a thread: the files may be long, or on a file server that hangs.
                 self._config = await trio.to_thread.run_sync(
-                    self._files.reload, self._config, abandon_on_cancel=True
+                    self._files.reload, daemon.context.config, abandon_on_cancel=True
                 )
             except ConfigError as error:
                 daemon.context.report(f"not reloaded: {error}")

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import attrs
 import pytest
 
 import ibacm
@@ -32,6 +33,13 @@ def test_a_bad_command_line_prints_the_usage_and_exits_1(capsys, arguments):
         main(arguments.split())
     assert ending.value.code == 1
     assert capsys.readouterr().err.startswith("usage: ibacm")
+
+
+def test_the_users_own_text_is_escaped_in_errors(capsys):
+    with pytest.raises(SystemExit):
+        main(["x\x1bc"])
+    assert main(["--install-files", "/dev/null/x\x1bc"]) == 1
+    assert capsys.readouterr().err.count("x\\x1bc") == 2
 
 
 def test_version(capsys):
@@ -98,6 +106,20 @@ def test_a_named_file_that_never_was_there_fails_a_reload(tmp_path):
     running = files.load()
     with pytest.raises(ConfigError, match="mistyped:0: cannot be read"):
         files.reload(running)
+
+
+def test_a_typo_in_a_reload_keeps_the_value_in_force_and_names_it(tmp_path):
+    files = ConfigFiles(str(tmp_path / "opts"), os.devnull)
+    (tmp_path / "opts").write_text("timeout 500\nserver_mode loop\nretries 7\nlog_file stderr\n")
+    running = files.load()
+    (tmp_path / "opts").write_text(f"timeout 1s\nserver_mode lop\nlog_file {tmp_path}\n")
+    config = files.reload(running)
+    assert config.options == attrs.evolve(running.options, retries=2)
+    assert [problem.message.rpartition("; ")[2] for problem in config.problems] == [
+        "using timeout 500",
+        "using server_mode loop",
+        f"log_file {tmp_path} is a folder",
+    ]
 
 
 def test_a_reload_keeps_the_log_if_the_new_one_has_no_folder(tmp_path):
