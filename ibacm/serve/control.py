@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import socket
 import struct
 from collections.abc import Mapping
@@ -68,7 +69,7 @@ async def _serve(subjects: Mapping[str, Subject], may_change: bool, visitor: Vis
 
 async def _receive(visitor: Visitor) -> Request:
     try:
-        return parse_request(await visitor.receive_until(b"\n", MAX_REQUEST))
+        return parse_request(await visitor.receive_until(re.compile(b"\n"), MAX_REQUEST))
     except ValueError as error:
         raise Refusal(Code.BAD_REQUEST, str(error)) from None
 

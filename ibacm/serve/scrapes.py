@@ -18,11 +18,12 @@ from .visitors import Room, Visitor, accept_forever
 SEATS = 16
 MAX_HEAD = 16_384
 
+_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (?:http://[^/\s]+)?(/[^\s?]*)(?:\?\S*)? HTTP/1\.[01]")
 
 
 def judge(head: bytes) -> HTTPStatus:
-    request = _REQUEST_LINE.fullmatch(head.partition(b"\r\n")[0])
+    request = _REQUEST_LINE.fullmatch(head.partition(b"\n")[0].removesuffix(b"\r"))
     if not request:
         return HTTPStatus.BAD_REQUEST
     if request[1] not in (b"GET", b"HEAD"):
@@ -37,7 +38,7 @@ async def serve_scrapes(listener: socket.socket, subject: Subject) -> NoReturn:
 
 async def _serve(subject: Subject, visitor: Visitor) -> None:
     try:
-        head = await visitor.receive_until(b"\r\n\r\n", MAX_HEAD)
+        head = await visitor.receive_until(_BLANK_LINE, MAX_HEAD)
     except ValueError:
         head = b""
     status = judge(head)

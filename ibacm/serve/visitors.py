@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import re
 import socket
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, NoReturn
@@ -44,17 +45,17 @@ class Visitor:
         async with self._turns[0], self._turns[1]:
             pass
 
-    async def receive_until(self, end: bytes, limit: int) -> bytes:
+    async def receive_until(self, end: re.Pattern[bytes], limit: int) -> bytes:
         """What comes before `end`. Raises ValueError if that is too long, or cut short."""
         data = b""
         with trio.fail_after(PATIENCE):
-            while end not in data:
+            while not (found := end.search(data)):
                 more = len(data) < limit and await self._stream.receive_some(limit - len(data))
                 if not more:
                     raise ValueError("the request is too long, or cut short")
                 data += more
         await self.take_turn()
-        return data.partition(end)[0]
+        return data[: found.start()]
 
     async def send(self, data: bytes) -> None:
         with trio.fail_after(PATIENCE):

@@ -136,6 +136,7 @@ async def test_idle_scrapers_cannot_keep_one_out(desk, mock_clock):
     ("request_", "status", "has_metrics"),
     [
         (b"GET /metrics?x=1 HTTP/1.0\r\n\r\n", 200, True),
+        (b"GET /metrics HTTP/1.1\nHost: typed-into-nc\n\n", 200, True),
         (b"HEAD /metrics HTTP/1.1\r\n\r\n", 200, False),
         (b"GET / HTTP/1.1\r\n\r\n", 404, False),
         (b"POST /metrics HTTP/1.1\r\n\r\n", 405, False),
