@@ -117,7 +117,8 @@ def refusal(status: int, task: str, advice: str | None = None) -> AcmError:
 
 
 def bad_argument(problem: object) -> InvalidRequest:
-    return InvalidRequest(errno.EINVAL, str(problem))
+    text = problem.strerror if isinstance(problem, AcmError) else str(problem)
+    return InvalidRequest(errno.EINVAL, text)
 
 
 def nonsense(problem: str) -> ProtocolError:

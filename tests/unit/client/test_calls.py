@@ -117,6 +117,7 @@ def test_bad_arguments_are_acm_errors_and_send_nothing(start, client, call):
     with pytest.raises(libacm.InvalidRequest) as caught:
         call(client(daemon))
     assert caught.value.errno == errno.EINVAL
+    assert "Errno" not in caught.value.strerror
     assert daemon.requests == []
 
 
