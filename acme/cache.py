@@ -82,11 +82,18 @@ def main(argv: list[str]) -> int:
 def _flush(control: Control, arguments: argparse.Namespace) -> int:
     globs = [each for each in arguments.destinations if "*" in each or "?" in each]
     plain = read_node_sets(each for each in arguments.destinations if each not in globs)
-    addresses = addresses_for(plain, control) + addresses_matching(globs, control)
+    batches = [
+        (command, addresses[start : start + MAX_ADDRESSES])
+        for command, addresses in [
+            (Command.FLUSH, addresses_for(plain, control)),
+            (Command.DROP, addresses_matching(globs, control)),
+        ]
+        for start in range(0, len(addresses), MAX_ADDRESSES)
+    ]
     totals = collections.Counter(flushed=0, preloaded=0)
     # A request with no address flushes all, which a pattern that matches nothing must not.
-    for start in range(0, len(addresses) if arguments.destinations else 1, MAX_ADDRESSES):
-        totals.update(control.ask(Command.FLUSH, addresses[start : start + MAX_ADDRESSES]))
+    for command, addresses in batches if arguments.destinations else [(Command.FLUSH, [])]:
+        totals.update(control.ask(command, addresses))
     if arguments.json:
         print_json({"ok": True, **totals})
     else:

@@ -56,10 +56,10 @@ async def _serve(subjects: Mapping[str, Subject], may_change: bool, visitor: Vis
             request = await _receive(visitor)
             if request.host not in subjects:
                 raise Refusal(Code.NO_SUCH_HOST, "the simulation has no host at that address")
-            if request.command in (Command.FLUSH, Command.RELOAD) and not may_change:
+            if request.command in (Command.FLUSH, Command.DROP, Command.RELOAD) and not may_change:
                 raise Refusal(
                     Code.NOT_PERMITTED,
-                    f"only root and the daemon's own user may {request.command.value}; try sudo",
+                    "only root and the daemon's own user may flush or reload; try sudo",
                 )
             reply: Document = {"result": await _obey(request, subjects[request.host], visitor)}
         except Refusal as refusal:
@@ -85,8 +85,9 @@ async def _obey(request: Request, subject: Subject, visitor: Visitor) -> Documen
         return await report_status(subject, visitor.take_turn)
     if request.command is Command.LIST:
         return await _list(subject, Selection(request.addresses), visitor)
-    if request.command is Command.FLUSH:
-        return await _flush(subject, Selection(request.addresses), visitor)
+    if request.command in (Command.FLUSH, Command.DROP):
+        selection = Selection(request.addresses, exact=request.command is Command.DROP)
+        return await _flush(subject, selection, visitor)
     try:
         return attrs.asdict(await subject.reload())
     except ConfigError as error:

@@ -33,6 +33,7 @@ class Command(enum.Enum):
     STATUS = "status"
     LIST = "list"
     FLUSH = "flush"
+    DROP = "drop"  # a flush in which a LID or a GID stands only for its own entry
     RELOAD = "reload"
 
 

@@ -43,14 +43,16 @@ class Slices:
 
 
 class Selection:
-    """The entries for some addresses, or all. A LID or a GID selects whatever leads there."""
+    """The entries for some addresses, or all.
 
-    def __init__(self, addresses: Iterable[Address]) -> None:
+    Unless `exact`, a LID or a GID selects whatever leads there.
+    """
+
+    def __init__(self, addresses: Iterable[Address], *, exact: bool = False) -> None:
         self._keys = {address.key for address in addresses}
-        self._gids = {Gid(key[1:]) for key in self._keys if key[0] == AddressType.GID}
-        self._lids = {
-            int.from_bytes(key[1:], "big") for key in self._keys if key[0] == AddressType.LID
-        }
+        wide = () if exact else self._keys
+        self._gids = {Gid(key[1:]) for key in wide if key[0] == AddressType.GID}
+        self._lids = {int.from_bytes(key[1:], "big") for key in wide if key[0] == AddressType.LID}
 
     def __contains__(self, entry: Destination) -> bool:
         if not self._keys or entry.key in self._keys:

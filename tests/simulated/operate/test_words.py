@@ -205,6 +205,17 @@ async def test_flush_takes_the_patterns_that_list_does(desk, mock_clock):
     assert set(await desk.rows()) == {"node0", "node9"}
 
 
+async def test_a_pattern_that_matches_a_gid_flushes_no_name(desk, mock_clock, become):
+    host = await desk.open()
+    peer = await desk.cluster.add().start()
+    for destination in "host2", peer.gid, 12:
+        await host.path(destination)
+    assert (await desk.acme("cache", "flush", "f*")).out == "flushed 1 entry\n"
+    become(123_456)
+    assert (await desk.acme("cache", "flush", "*")).status == 4
+    assert set(await desk.rows()) == {"host2", "12"}
+
+
 async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_clock):
     host = await desk.open()
     await desk.cluster.add().start()
