@@ -12,7 +12,6 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD
 
-from ..config.routes import RouteRow
 from .destination import PAST, PLAIN, Destination, Failure, Origin, Variant
 from .lifetimes import Lifetimes
 from .peers import Peer, Peers
@@ -264,17 +263,16 @@ class Cache:
             return not self.same_port(peer.lid, lid)
         return any(other.is_live for other in self._peers.at(lid))
 
-    def doubt_routes_unlike(self, gid: Gid, row: RouteRow) -> None:
-        """A new route file may know of a change that raised no event on our port."""
+    def doubt_routes_unlike(self, path: bytes, gid: Gid, lid: int) -> None:
+        """A route file may know of a change that raised no event on our port."""
         peer = self._peers.get(gid)
-        self._doubt_others_at(row.lid, peer)
+        if any(other.is_live for other in self._peers.at(lid)):
+            self._doubt_others_at(lid, peer)
         for entry in peer.entries if peer else ():
             if entry.route_origin in (Origin.SA, Origin.GROUP):
-                path = PATH_RECORD.decode(entry.path)
-                is_comparable = entry.route_origin is Origin.SA and entry.variant is PLAIN
-                differs = (path.sl, path.mtu, path.rate) != (row.sl, row.mtu, row.rate)
-                moved = not self.same_port(path.dlid, row.lid)
-                if moved or (is_comparable and path.dlid == row.lid and differs):
+                dlid = PATH_RECORD.decode(entry.path).dlid
+                is_same_query = (entry.route_origin, entry.variant, dlid) == (Origin.SA, PLAIN, lid)
+                if not self.same_port(dlid, lid) or (is_same_query and not agree(entry.path, path)):
                     entry.route_is_suspect, entry.good_until = True, PAST
 
     def same_port(self, lid: int, other: int) -> bool:
@@ -300,6 +298,12 @@ class Cache:
                 self.drop_route(entry)
                 self._on_route_lost(entry)
                 self.remove_if_empty(entry)
+
+
+def agree(path: bytes, other: bytes) -> bool:
+    """In all that a route file tells."""
+    a, b = PATH_RECORD.decode(path), PATH_RECORD.decode(other)
+    return (a.dlid, a.sl, a.mtu, a.rate) == (b.dlid, b.sl, b.mtu, b.rate)
 
 
 def _clear_route(entry: Destination) -> None:

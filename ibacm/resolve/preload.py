@@ -14,6 +14,7 @@ from libacm.addresses import Address, AddressType, Gid
 from ..config.hosts import HostLine
 from ..config.routes import RouteRow, read_routes
 from ..fabric.interface import PortState
+from .cache import agree
 from .context import Context
 from .destination import NEVER, Destination, Origin
 from .endpoint import Endpoint
@@ -26,7 +27,7 @@ _SLICE = 200
 class Preloader:
     """Loads the files into one port's endpoints, a slice at a time, while the daemon serves.
 
-    What the fabric has told us is kept, unless a file has changed since and disagrees; what an
+    What the fabric has told us is kept, but checked again where a file disagrees; what an
     earlier file said is replaced. After a port event, or once one of its routes was wrong, the
     route file may be out of date. Its routes then start suspect, until a reload finds a new file.
     """
@@ -51,6 +52,8 @@ class Preloader:
         if endpoints:
             self._is_reloading = True
             self._want(endpoints)
+        else:
+            self._hosts = self._context.config.hosts
 
     def distrust(self) -> None:
         self._is_trusted = False
@@ -82,15 +85,13 @@ class Preloader:
             return
         if any(endpoint.cache.has_outdated_a_file for endpoint in endpoints):
             self.distrust()
-        version = self._file_version
         routes = await self._read_routes(endpoints[0].place.state)
-        is_new = version != self._file_version
         earlier_hosts, self._hosts = self._hosts, self._context.config.hosts
         for endpoint in endpoints:
             await _replace(
                 endpoint,
                 routes,
-                lambda into, row: _load_route(into, row, self._is_trusted, is_new),
+                lambda into, row: _load_route(into, row, self._is_trusted),
                 lambda entry: entry.is_port_address and entry.route_origin is Origin.PRELOADED,
             )
             await _replace_hosts(endpoint, self._hosts, earlier_hosts)
@@ -164,26 +165,26 @@ async def _replace_hosts(
             _load_host(endpoint, line, suspect=True)
 
 
-def _has_better_route(entry: Destination) -> bool:
-    return entry.route_origin not in (None, Origin.PRELOADED) and not entry.is_suspect
+def _has_better_route(entry: Destination, path: bytes) -> bool:
+    """A file may confirm the fabric's answer. It never overrules it, since it may be the older."""
+    if entry.route_origin in (None, Origin.PRELOADED):
+        return False
+    return not (entry.is_suspect and agree(entry.path, path))
 
 
-def _load_route(
-    endpoint: Endpoint, row: RouteRow, trusted: bool, is_new: bool
-) -> list[Destination]:
+def _load_route(endpoint: Endpoint, row: RouteRow, trusted: bool) -> list[Destination]:
     place, cache = endpoint.place, endpoint.cache
     gid = Gid(place.state.gid.packed[:8] + row.guid.to_bytes(8, "big"))
-    if is_new:
-        cache.doubt_routes_unlike(gid, row)
-    if cache.contradicts(gid, row.lid):
-        return []
     is_own = row.lid == place.state.lid
     lifetime = 0 if is_own else place.state.subnet_timeout
     path = place.path_to(gid, row.lid, mtu=row.mtu, rate=row.rate, sl=row.sl, lifetime=lifetime)
+    cache.doubt_routes_unlike(path, gid, row.lid)
+    if cache.contradicts(gid, row.lid):
+        return []
     loaded = []
     for address in Address.of(gid), Address.of(row.lid):  # the peer shares the first one's key
         entry = cache.obtain(address.key)
-        if entry is None or _has_better_route(entry):
+        if entry is None or _has_better_route(entry, path):
             continue
         loaded.append(entry)
         if entry.path == path and not (trusted and entry.is_suspect):
@@ -215,16 +216,18 @@ def _load_host(endpoint: Endpoint, line: HostLine, *, suspect: bool) -> list[Des
     entry = cache.obtain(line.address.key)
     if entry is None or entry.is_local:
         return []
+    before = entry.gid, entry.path, entry.is_suspect
     is_unchecked = entry.address_is_suspect and entry.address_origin is Origin.PRELOADED
     cache.set_address(entry, line.gid, Origin.PRELOADED)
     entry.address_is_suspect = suspect or is_unchecked
     port = cache.get(Address(AddressType.GID, line.gid.packed).key)
     if port and port.peer and port.route_origin is Origin.PRELOADED:
-        if not _has_better_route(entry):
+        if not _has_better_route(entry, port.path):
             cache.set_route(entry, port.path, line.gid, port.peer.lid, Origin.PRELOADED)
             entry.route_is_suspect = port.route_is_suspect
     elif entry.route_origin is Origin.PRELOADED:
         cache.drop_route(entry)
     entry.refresh()
-    endpoint.lookups.changed(entry)
+    if (entry.gid, entry.path, entry.is_suspect) != before:  # or a check under way would be lost
+        endpoint.lookups.changed(entry)
     return [entry]

@@ -12,7 +12,7 @@ from ibacm.resolve.destination import Destination
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import named
+from tests.simulated.cluster import is_address_request, named
 
 GID2 = Gid("fe80::200:0:0:201")
 GID3 = Gid("fe80::200:0:0:301")
@@ -166,20 +166,49 @@ async def test_an_old_hosts_line_does_not_undo_what_was_heard(autojump_clock, cl
     assert host1.ask("store").path.dlid == 12
 
 
-@pytest.mark.parametrize(("lid", "sl"), [(12, 5), (40, 0)])
-async def test_a_new_route_file_outdates_what_the_sa_said(autojump_clock, host1, routes, lid, sl):
+async def test_a_reload_does_not_cancel_the_check_of_a_new_line(autojump_clock, cluster):
+    host1, _ = await hear_of_store_on_host2(cluster, [])
+    await host1.reload(hosts=store_at(GID3))
+    cluster.lose = is_address_request
+    assert (await host1.path("store")).dlid == 13
+    cluster.lose = None
+    await host1.reload()
+    await trio.sleep(60)
+    assert host1.ask("store").path.dlid == 12
+
+
+async def test_a_line_that_went_while_the_port_was_down_is_new_again(autojump_clock, cluster):
+    host1, host2 = await hear_of_store_on_host2(cluster, store_at(GID3))
+    host1.change(active=False)
+    await trio.sleep(1)
+    await host1.reload(hosts=[])
+    host1.change(active=True)
+    await trio.sleep(5)
+    assert (await host1.path("store")).dlid == 12
+    await host2.reload(addresses=named("host2"))
+    await host1.reload(hosts=store_at(GID3))
+    assert (await host1.path("store")).dlid == 13
+
+
+@pytest.mark.parametrize("reloads", [1, 2])
+@pytest.mark.parametrize(("lid", "sl", "differs"), [(12, 0, False), (12, 5, True), (40, 0, True)])
+async def test_where_the_route_file_differs_from_the_sa_that_is_asked_again(
+    autojump_clock, cluster, host1, routes, lid, sl, differs, reloads
+):
     host1.change()
     await trio.sleep(1)
     assert {(await host1.path(form)).sl for form in [*FORMS, 12]} == {0}
-    await host1.reload()
-    assert {host1.ask(form).path.sl for form in [*FORMS, 12]} == {0}
 
-    host1.cluster.nodes[1].change(lid=lid)
+    cluster.nodes[1].change(lid=lid)
     write_routes(routes, [11, lid], sl=sl)
     os.utime(routes, (0, 0))  # the clock may not have ticked since the first was written
-    await host1.reload()
+    cluster.packets.clear()
+    for _ in range(reloads):
+        await host1.reload()
+    assert host1.path_queries() == []
     paths = [await host1.path(form) for form in [*FORMS, lid]]
-    assert {(path.dlid, path.sl) for path in paths} == {(lid, sl)}
+    assert {(path.dlid, path.sl) for path in paths} == {(lid, 0)}
+    assert bool(host1.path_queries()) == differs
     assert (await host1.status(12) == 0) == (lid == 12)
 
 
