@@ -12,6 +12,7 @@ from libacm.addresses import printable
 
 from . import sandbox, units
 from .errors import ServiceError, trying_to
+from .exec_start import CarriedOver
 from .shipped import SHIPPED, shipped_text
 from .units import Programs
 
@@ -54,7 +55,7 @@ class _Installer:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.outcomes: list[str] = []
-        self.carried = units.CarriedOver("", "")
+        self.carried = CarriedOver("", "")
 
     def put_units(self, programs: Programs) -> None:
         template = shipped_text(f"systemd/{units.SERVICE}")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import attrs
 
+from .exec_start import CarriedOver, daemon_arguments
+
 SERVICE = "ibacm.service"
 # Drop-ins apply in the order of their names, and ours must follow a site's override.conf.
 DROP_IN = "zz-python-ibacm.conf"
@@ -20,10 +22,6 @@ _FOLDERS = (  # the first wins
 )
 _MARK = "Written by `ibacm --install-files`"
 _SITE_COMMANDS = {"ExecCondition", "ExecStartPre", "ExecStartPost", "ExecStop", "ExecStopPost"}
-_PROGRAM = re.compile(r"""(?:^[-+!:]*|[/\s"'])ibacm[\w.-]*["']?(?=\s|$)""")
-_WORD = r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\;<>|&])+"""
-_ARGUMENT = rf"""--systemd|-[DP]*[AO]\s*{_WORD}|-[DP]+|\$\w+|\$\{{\w+\}}"""
-_ARGUMENTS = re.compile(rf"""(?:\s+(?:{_ARGUMENT}|"--systemd"|'--systemd')(?![^\s"';]))*""")
 _DROP_IN_HEADER = f"""\
 # {_MARK}, which may replace it.
 # To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
@@ -36,12 +34,6 @@ _DROP_IN_HEADER = f"""\
 class Programs:
     ibacm: Path
     acme: Path
-
-
-@attrs.frozen
-class CarriedOver:
-    arguments: str
-    left_out: str  # what followed them, or the whole command if it does not name the daemon
 
 
 def is_ours(path: Path) -> bool:
@@ -96,16 +88,7 @@ def set_command(files: list[Path]) -> str | None:
 
 
 def carry_over(files: list[Path]) -> CarriedOver:
-    """The daemon's arguments, even behind a wrapper such as taskset or `sh -c`."""
-    command = set_command(files) or ""
-    # After a leading @, the second word is only what the process is called.
-    words = re.sub(r"^[-+!:]*@(\S+)\s+\S+", r"\1", command)
-    runs = [_ARGUMENTS.match(words, name.end()) for name in _PROGRAM.finditer(words)]
-    # A wrapper's argument or a file may be called ibacm too.
-    run = max(filter(None, runs), key=lambda run: len(run[0]), default=None)
-    if run is None:
-        return CarriedOver("--systemd", command)
-    return CarriedOver(run[0].strip(), words[run.end() :].strip().rstrip("\"'"))
+    return daemon_arguments(set_command(files) or "")
 
 
 def _settings_in(files: list[Path]) -> Iterator[tuple[str, str]]:

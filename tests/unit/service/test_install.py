@@ -102,7 +102,7 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
         "ExecStart=/usr/sbin/ibacm --systemd \\\n-O /srv/ibacm/opts\n"
     )
     files = install({**packaged, "etc/systemd/system/ibacm.service.d/override.conf": override})
-    assert f"ExecStart={quoted(programs.ibacm)} --systemd  -O /srv/ibacm/opts\n" in files[DROP_IN]
+    assert f"ExecStart={quoted(programs.ibacm)} --systemd -O /srv/ibacm/opts\n" in files[DROP_IN]
     assert "LimitNOFILE" not in files[DROP_IN]
 
 
@@ -115,7 +115,9 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
         ('/usr/sbin/ibacm -P -O "/a b"', '-P -O "/a b"'),
         ("/usr/bin/numactl -C 0 ibacm --systemd -O /etc/x.cfg", "--systemd -O /etc/x.cfg"),
         ("-ibacm -PO/etc/ibacm $OPTIONS", "-PO/etc/ibacm $OPTIONS"),
-        ("/usr/local/sbin/ibacm-44 --systemd -A ${FILE}", "--systemd -A ${FILE}"),
+        ('/usr/sbin/ibacm "-O" /etc/ibacm_opts.cfg "-P"', '"-O" /etc/ibacm_opts.cfg "-P"'),
+        ("/usr/bin/systemd-cat -t ibacm /usr/sbin/ibacm -A ${FILE}", "-A ${FILE}"),
+        ("/bin/sh -c '/usr/sbin/ibacm -O /x' 'acm'", "-O /x"),
         ("/usr/bin/flock /run/ibacm.lock /usr/sbin/ibacm -P", "-P"),
         ("@/usr/sbin/ibacm acmd --systemd", "--systemd"),
         ("/usr/sbin/ibacm --systemd\\\n  # the site's\n-O /x", "--systemd -O /x"),
@@ -132,7 +134,8 @@ def test_a_wrapper_is_dropped_with_its_quotes(install, programs, capsys, command
     [
         ('/bin/sh -c "exec /usr/sbin/ibacm -P -O /x >/var/o 2>&1"', "-P -O /x", ">/var/o 2>&1"),
         ("/usr/sbin/ibacm -P --fast -O /x", "-P", "--fast -O /x"),
-        ("/opt/site/start.sh -O /x", "--systemd", "/opt/site/start.sh -O /x"),
+        ("/opt/site/start.sh -O /etc/ibacm", "--systemd", "/opt/site/start.sh -O /etc/ibacm"),
+        ("/usr/local/sbin/ibacm-start.sh", "--systemd", "/usr/local/sbin/ibacm-start.sh"),
     ],
 )
 def test_what_cannot_be_carried_over_gets_a_warning(install, capsys, command, arguments, lost):
