@@ -403,7 +403,7 @@ async def test_notices(autojump_clock, cluster, transport):
     assert len(reports) == len(host1.sa_mads(Attribute.NOTICE)) == 2
 
     await host1.stop()
-    assert sa.subscriptions == set()
+    assert sa.subscriptions == {}
 
 
 async def test_exit_is_prompt_when_the_sa_will_not_confirm_it(autojump_clock, cluster):

@@ -54,7 +54,8 @@ class SimulatedSa:
         self.answers_busy_when_full = False  # otherwise it says nothing
         self.service_level: Callable[[PathRecord], int] = lambda query: 0  # the QoS policy
         self.path_queries = 0  # as they arrive, whatever becomes of them
-        self.subscriptions: set[tuple[SimulatedPort, int, int]] = set()  # with QPN and trap
+        # With QPN and trap. A set would send reports in another order on each run.
+        self.subscriptions: dict[tuple[SimulatedPort, int, int], None] = {}
         self._mlids: dict[Gid, int] = {}
         self._members: dict[int, dict[SimulatedPort, None]] = {}
         self._next_mlid = itertools.count()
@@ -191,8 +192,8 @@ class SimulatedSa:
     def _subscribe(self, port: SimulatedPort, qpn: int, record: bytes) -> None:
         request = INFORM_INFO.decode(record)
         if request.subscribe:
-            self.subscriptions.add((port, qpn, request.trap))
+            self.subscriptions[port, qpn, request.trap] = None
         elif request.qpn == qpn and (port, qpn, request.trap) in self.subscriptions:
-            self.subscriptions.remove((port, qpn, request.trap))
+            del self.subscriptions[port, qpn, request.trap]
         else:
             raise _Refusal(SaStatus.INVALID_REQUEST)
