@@ -63,23 +63,22 @@ def test_the_daemons_arguments_are_consistent_or_refused(argv):
     assert not (arguments.simulate and (arguments.systemd or arguments.options))
 
 
-FIRST_PASSED = 900  # the test runner has the descriptors that systemd would use
-
-
 @contextlib.contextmanager
 def passed_by_systemd(listening, count):
+    """Yields the first descriptor. The test runner has those that systemd would use."""
+    first = max(map(int, os.listdir("/proc/self/fd"))) + 10
     with contextlib.ExitStack() as stack:
-        for descriptor, listens in enumerate(listening, FIRST_PASSED):
+        for descriptor, listens in enumerate(listening, first):
             with socket.socket(socket.AF_UNIX) as sock:
                 sock.bind("")
                 if listens:
                     sock.listen()
                 os.dup2(sock.fileno(), descriptor)
-        stack.callback(os.closerange, FIRST_PASSED, FIRST_PASSED + len(listening))
-        stack.enter_context(mock.patch.object(systemd, "_FIRST_DESCRIPTOR", FIRST_PASSED))
+        stack.callback(os.closerange, first, first + len(listening))
+        stack.enter_context(mock.patch.object(systemd, "_FIRST_DESCRIPTOR", first))
         variables = {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": count}
         stack.enter_context(mock.patch.dict(os.environ, variables))
-        yield
+        yield first
 
 
 @given(
@@ -89,13 +88,13 @@ def passed_by_systemd(listening, count):
 @example([True], "9" * 5000)
 def test_systemds_listeners_are_all_taken_or_refused(listening, count):
     usable = {str(number): all(listening[:number]) for number in range(len(listening) + 1)}
-    with passed_by_systemd(listening, count):
+    with passed_by_systemd(listening, count) as first:
         try:
             taken = [sock.detach() for sock in systemd.inherited_sockets().listeners]
         except ServiceError as error:
             assert not usable.get(count) and str(error).isprintable()
         else:
-            assert taken == list(range(FIRST_PASSED, FIRST_PASSED + int(count or 0)))
+            assert taken == list(range(first, first + int(count or 0)))
             assert all(listening[: len(taken)])
         assert "LISTEN_FDS" not in os.environ  # or a child would take them for its own
 
