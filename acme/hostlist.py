@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
+import tempfile
 
 from ibacm.config import lines
 from libacm.services import parse_service
@@ -22,7 +22,7 @@ def read_hosts(argument: str) -> list[str]:
     if argument != "@-":
         return _read_file(argument[1:], argument[1:])
     # The reader opens files by name, and /dev/stdin cannot be opened if it is a socket.
-    with open(os.memfd_create("hosts"), "wb") as copy:
+    with tempfile.TemporaryFile() as copy:
         copy.write(sys.stdin.buffer.read(lines.MAX_FILE_SIZE + 1) if sys.stdin else b"")
         copy.flush()
         return _read_file(f"/proc/self/fd/{copy.fileno()}", "standard input")

@@ -88,6 +88,12 @@ def test_a_host_does_not_spend_its_time_waiting_for_the_others_to_start(monkeypa
     assert max(polling.poll([f"node{number}" for number in range(500)], 5)) < 250
 
 
+def test_standard_input_is_read_by_a_python_without_memfd_as_condas_is(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"node[1-2]\n")))
+    assert read_hosts("@-") == ["node1", "node2"]
+
+
 def test_more_hosts_than_descriptors(start, run_folder):
     daemon = start(Daemon(run_folder / "daemon"))
     for number in range(200):
