@@ -76,13 +76,14 @@ class Server:
     async def _drain(self) -> None:
         poll, read, write, join = self._lanes[Lane.MAIN].poll, os.read, os.write, b"".join
         find, special, monotonic = self._memo.entries.get, self._special, time.monotonic
+        clients, close = self._clients, os.close
         self._turn_ends = turn_ends = monotonic() + _TURN
         patience = 0.0
         clock = trio.lowlevel.current_clock().current_time
         self._is_draining = True
         while events := poll(patience, _EVENTS):
             now = clock()
-            patience = 0.0
+            patience, has_closed = 0.0, False
             for fd, event in events:
                 if fd in special:
                     special[fd](event)
@@ -110,11 +111,15 @@ class Server:
                         if self._linger:
                             patience = 0.001
                         continue
-                if data or self._clients[fd]:
+                if data or clients[fd]:
                     self._take(self._client(fd), data)
                     now = await self._share()
-                else:
-                    self._close(fd)
+                else:  # a batch has one event for each descriptor, so this one is done with
+                    del clients[fd]
+                    close(fd)
+                    has_closed = True
+            if has_closed:
+                self._admission.resume()
             self._finish_closing()
             if monotonic() > turn_ends:
                 break
