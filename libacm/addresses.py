@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
@@ -32,6 +33,11 @@ class Lid(int):
         return f"{self:d}"
 
 
+@functools.lru_cache(maxsize=64)  # a lookup meets its two GIDs several times, and libc is slow
+def _shortest_text(packed: bytes) -> str:
+    return inet_ntop(AF_INET6, packed)
+
+
 class Gid(str):
     """A global identifier, from its text or its 16 bytes. It is its own shortest text."""
 
@@ -42,7 +48,7 @@ class Gid(str):
             return value
         try:
             packed = value if isinstance(value, bytes) else inet_pton(AF_INET6, str(value))
-            return super().__new__(cls, inet_ntop(AF_INET6, packed))
+            return super().__new__(cls, _shortest_text(packed))
         except (OSError, ValueError):
             raise ValueError(f"{value!r} is not a GID, such as fe80::200:0:0:201") from None
 

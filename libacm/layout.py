@@ -71,6 +71,13 @@ class Layout(Generic[Record]):
         self._pick = operator.itemgetter(*(field.word for field in self._fields), 0)
         self._bit_fields = [(index, each.shift, each.mask) for index, each in numbered if each.mask]
         self._converted = [(index, each.decode) for index, each in numbered if each.decode]
+        # Likewise `encode`: it takes each word from its first field, and then mends the others.
+        firsts = {field.word: field.name for field in reversed(self._fields)}
+        self._take = operator.attrgetter(
+            *(firsts[word] for word in range(self._words)), "__class__"
+        )
+        self._shared_words = sorted({field.word for field in self._fields if field.mask})
+        self._to_mend = [field for field in self._fields if field.mask or field.encode]
 
     def _add(self, member: Any) -> str:
         if member.name is None:
@@ -110,11 +117,13 @@ class Layout(Generic[Record]):
 
     def encode(self, record: Record) -> bytes:
         """Raises ValueError if a value does not fit its field. Short bytes are NUL-padded."""
-        words: list[Any] = [0] * self._words
-        for name, word, shift, mask, _, encode in self._fields:
+        *words, _ = self._take(record)
+        for word in self._shared_words:
+            words[word] = 0
+        for name, word, shift, mask, _, encode in self._to_mend:
             value = getattr(record, name)
-            if not mask:
-                words[word] = encode(value) if encode else value
+            if encode:
+                words[word] = encode(value)
             elif isinstance(value, int) and 0 <= value <= mask:
                 words[word] |= value << shift
             else:
