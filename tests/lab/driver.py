@@ -36,13 +36,17 @@ def is_running(pid):
         return False
 
 
-def read_trace(folder):
-    """A send completes before the switch has seen it, so this lets the switch catch up first."""
+def settle(folder):
+    """A send completes before the switch has seen it. Let that catch up, and return its ports."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
         control.settimeout(60)
         control.connect(str(folder / "control"))
         control.send(b'["settle"]')
-        assert control.recv(1 << 20), "the switch has ended"
+        return json.loads(control.recv(1 << 20))
+
+
+def read_trace(folder):
+    settle(folder)
     lines = (folder / "trace.jsonl").read_text().split("\n")
     return [json.loads(line) for line in lines[:-1]]
 
@@ -130,6 +134,11 @@ class Lab:
         log = self.log(host)
         return log.count("join successful") + log.count("joined")
 
+    def wait_for_joins(self, **counts):
+        """Until these hosts have joined so often, and the switch forwards to every member."""
+        wait_for(lambda: all(self.joins(host) >= count for host, count in counts.items()))
+        wait_for(lambda: not any(port["awaits_multicast"] for port in settle(self.folder).values()))
+
     def configure(self, host, options="", addresses=""):
         """Write the two files: what the host started with, then these lines."""
         for name, extra in ("ibacm_opts.cfg", options), ("ibacm_addr.cfg", addresses):
@@ -166,6 +175,7 @@ class Lab:
 
         try:
             wait_for(serving, what=f"the daemon on {host}")
+            self.wait_for_joins()
         except (AssertionError, TimeoutError) as error:
             logs = self.log(host) + self.log(host, "console.log")
             raise AssertionError(f"{error}\n{logs}") from None

@@ -17,7 +17,9 @@ from tests.lab.rig.record import GID2, QUERY_SA, REQUESTS, message, path
 from tests.waiting import wait_for
 
 SCENARIOS = json.loads((PROJECT / "fixtures/captures.json").read_text())["scenarios"]
-OPTIONS = "timeout 1000\nretries 1\n"  # longer than in the captures, for a busy machine
+# For a busy machine: a longer time-out than in the captures, and C's depth, since with `auto` an SA
+# that pauses is soon asked again.
+OPTIONS = "timeout 1500\nretries 1\nsa_depth 1\n"
 MULTICAST_QPN = 0xFFFFFF
 
 # Ours takes these as C takes another request: names have no case, and no P_Key means the default.
@@ -101,7 +103,7 @@ def replay(daemon, scenario):
             name, wire, replies = exchange["name"], Wire(lab), []
             if name.startswith("SM returns"):
                 lab("sm", "start")
-                wait_for(lambda: lab.joins("host1") >= 4 and lab.joins("host2") >= 4)
+                lab.wait_for_joins(host1=4, host2=4, host3=2)
             elif name == "no SM: resolve by name, cached":
                 lab("sm", "stop")
             if name in OURS_ALONE or "messages" not in exchange:

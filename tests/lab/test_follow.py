@@ -62,7 +62,7 @@ def test_we_restart_on_a_new_lid(lab):
     assert resolve(lab, "host1", "host2").dlid == resolve(lab, "host1", "192.0.2.2").dlid == 12
     lab("stop", "host1")
     lab("lid", "host1", 40)
-    wait_for(lambda: lab.joins("host2") >= 2)
+    lab.wait_for_joins(host2=2)
     lab.start_ours("host1")
     wire = Wire(lab)
     assert resolve(lab, "host1", "host2").slid == resolve(lab, "host1", "192.0.2.2").slid == 40
@@ -85,7 +85,7 @@ def test_a_peers_lid_changes(subnet, peer):
 def test_a_new_subnet_manager_is_asked_only_what_clients_ask(subnet):
     lab, wire = subnet, Wire(subnet)
     lab("sm", "restart")
-    wait_for(lambda: lab.joins("host1") >= 4 and lab.joins("host2") >= 4)
+    lab.wait_for_joins(host1=4, host2=4)
     assert wire.sent("host1", "path query") == []
     assert resolve(lab, "host1", "host2").dlid == 12
     asked = {query["payload"][64:80] for query in wire.wait("host1", "path query")}

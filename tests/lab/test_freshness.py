@@ -121,7 +121,7 @@ def test_an_announcement_tells_peers_of_a_replaced_adapter(lab):
 
 @pytest.mark.parametrize("route_key", ["none", "service_id"])
 def test_classes_reach_the_sa_and_are_cached_apart(lab, route_key):
-    lab.start_ours("host1", f"route_key {route_key}\n")
+    lab.start_ours("host1", f"route_key {route_key}\nsa_depth 1\n")  # which never retries early
     wire = Wire(lab)
     for _ in range(2):
         for wish in (
