@@ -66,7 +66,7 @@ def test_notices_tell_of_a_peer_that_goes_and_comes(lab, transport):
     port, wire = Gid(gid_of("host2")), Wire(lab)
     options = f"sa_notices yes\nsa_transport {transport}\nnegative_timeout 3600\ntimeout 500\n"
     pid = lab.start_ours("host1", options)
-    wait_for(lambda: "subscribed" in lab.log("host1"))
+    lab.wait_for_log("host1", "subscribed")
     assert subscriptions(wire) == subscribed
 
     wire = Wire(lab)

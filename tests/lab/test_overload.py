@@ -49,7 +49,7 @@ def test_out_of_descriptors_it_serves_on_and_does_not_spin(lab, limit):
             hogs.enter_context(connect(lab.socket("host1")))
         with connect(lab.socket("host1")) as late:
             late.sendall(HOST2)
-            wait_for(lambda: "raise the limit on open files" in lab.log("host1"))
+            lab.wait_for_log("host1", "raise the limit on open files")
             before = cpu_seconds(pid)
             time.sleep(0.5)
             assert cpu_seconds(pid) - before < 0.1

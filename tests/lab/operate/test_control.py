@@ -58,7 +58,7 @@ def test_a_reload_reads_all_four_files_and_keeps_clients_and_entries(lab):
     acme(lab, "cache", "flush")  # which log_level 1 would log
     (etc / "ibacm_route.data").write_text(route_file(lid=12)[:100])
     assert "ibacm_route.data" in acme_json(lab, "reload")["problems"][0]
-    wait_for(lambda: "reloaded: retries 9" in lab.log("host1"))
+    lab.wait_for_log("host1", "reloaded: retries 9")
     assert "flushed" not in lab.log("host1")
 
 

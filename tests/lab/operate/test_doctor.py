@@ -101,7 +101,7 @@ def test_port_and_sm(make_lab):
     assert acme(lab, "reload").returncode == 0
     expect(lab, "SM", "the SA at LID 1 does not answer.*opensm")
     lab("link", "host1", "down")
-    wait_for(lambda: "not active" in lab.log("host1"))
+    lab.wait_for_log("host1", "not active")
     expect(lab, "port", r"ibsim0 port 1 is down \(Polling\).*cable")
     lab("link", "host1", "up")
     wait_for(lambda: lab.status()["host1"]["state"] == "INIT")
