@@ -12,7 +12,17 @@ import sys
 
 from .terminal import complain
 
-WORDS = ("status", "cache", "reload", "check", "doctor", "metrics", "monitor", "resource")
+# Each one's module, which is imported only when it runs.
+SUBCOMMANDS = {
+    "status": "commands.status",
+    "cache": "commands.cache",
+    "reload": "commands.reload",
+    "check": "commands.check",
+    "doctor": "doctor.main",
+    "metrics": "commands.metrics",
+    "monitor": "commands.monitor",
+    "resource": "commands.resource",
+}
 
 _TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch")
 
@@ -20,19 +30,19 @@ _TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch")
 def find_word(argv: list[str]) -> int | None:
     """Where the command word stands. In `-d monitor` it is a host, and so no word."""
     for index, argument in enumerate(argv):
-        if argument not in WORDS:
+        if argument not in SUBCOMMANDS:
             continue
         is_value = index > 0 and _TAKES_VALUE.fullmatch(argv[index - 1])
         # The classic flags take no operands, so `-d resource show` can only be the word.
         following = argv[index + 1] if index + 1 < len(argv) else "-"
-        if not is_value or not (following.startswith("-") or following in WORDS):
+        if not is_value or not (following.startswith("-") or following in SUBCOMMANDS):
             return index
     return None
 
 
 def _dispatch(argv: list[str]) -> int:
     index = find_word(argv)
-    module = "classic" if index is None else argv.pop(index)
+    module = "classic.main" if index is None else SUBCOMMANDS[argv.pop(index)]
     status: int = importlib.import_module(f".{module}", __package__).main(argv)
     return status
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import attrs
 
 import libacm
-from ibacm.serve.control_protocol import (
+from ibacm.admin.protocol import (
     CONTROL_SOCKET,
     SIMULATED_NETWORK,
     THE_DAEMON,

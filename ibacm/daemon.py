@@ -12,15 +12,15 @@ from typing import NoReturn
 import attrs
 import trio
 
+from .admin.status import Reloaded, changed_options
 from .config.load import Config
 from .config.options import Options
+from .context import Context
 from .fabric.interface import Fabric
+from .host import Host
 from .limits import Limits
-from .resolve.context import Context
-from .resolve.host import Host
 from .resolve.resolver import Resolver
-from .serve.memo import Memo
-from .serve.report import Reloaded, changed_options
+from .serve.reply_cache import ReplyCache
 from .serve.server import Server
 
 # The options that a running daemon can change. The others shape its sockets, queues or groups.
@@ -56,7 +56,7 @@ class Daemon:
         shares_process: bool = False,
     ) -> None:
         self.context = Context(config, host, log, limits or Limits(), random or Random())
-        self._memo = Memo(self.context.limits.memo_entries)
+        self._memo = ReplyCache(self.context.limits.cached_replies)
         self.resolver = Resolver(self.context, fabric, hostname, self._memo.clear)
         self.server = Server(self.resolver, self._memo, linger=not shares_process)
 

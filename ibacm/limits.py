@@ -15,7 +15,7 @@ class Limits:
     lookups: int = 50_000
     peer_lookups: int = 50_000  # routes that we need in order to answer peers
     entries: int = 262_144  # for each endpoint: five addresses for every port
-    memo_entries: int = 100_000
+    cached_replies: int = 100_000
 
     # TCP clients on other machines have their own, smaller share.
     remote_clients: int = 1024

@@ -12,8 +12,8 @@ from .config.addresses import AddressLine
 from .fabric.interface import FIRST_MULTICAST_LID, PortState
 from .fabric.simulated.adapter import Adapter, SimulatedFabric, SimulatedPort
 from .fabric.simulated.subnet import Subnet
-from .resolve.host import InterfaceAddress
-from .resolve.waiting import Signal
+from .host import InterfaceAddress
+from .retry import Signal
 
 DEVICE = "ibsim0"
 _FIRST_LID = 10

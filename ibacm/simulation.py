@@ -18,12 +18,12 @@ import trio
 
 from libacm.wire import DEFAULT_PORT
 
+from .admin.protocol import simulation_socket
+from .admin.server import serve_control
+from .admin.status import Subject, name_of
 from .config.load import Config
 from .daemon import Daemon, Sockets
 from .fabric.simulated.subnet import Subnet
-from .serve.control import serve_control
-from .serve.control_protocol import simulation_socket
-from .serve.report import Subject, name_of
 from .service import process
 from .service.errors import ServiceError, trying_to
 from .simulated_machine import MOST_HOSTS, SimulatedMachine

@@ -14,7 +14,7 @@ MULTICAST_QPN = 0xFFFFFF
 FULL_MEMBER = 0x8000
 PARTITION_MASK = 0x7FFF
 FIRST_MULTICAST_LID = 0xC000
-SEND_PATIENCE = 1.0
+SEND_TIMEOUT = 1.0
 
 
 class FabricError(Exception):
@@ -100,7 +100,7 @@ class Channel(Protocol):
     async def send(self, target: Target, payload: bytes) -> None:
         """Return once the datagram has left. A `FabricError` costs only this datagram.
 
-        An adapter that has not taken it within `SEND_PATIENCE` seconds is such an error.
+        An adapter that has not taken it within `SEND_TIMEOUT` seconds is such an error.
         """
 
     async def receive(self) -> Datagram:

@@ -16,7 +16,7 @@ from libacm.addresses import NO_GID, Gid
 from libacm.layout import Layout, converted
 from libacm.path import GID_FIELD
 
-from .interface import QKEY, SEND_PATIENCE, Datagram, FabricError, Target
+from .interface import QKEY, SEND_TIMEOUT, Datagram, FabricError, Target
 
 _MAD_SIZE = 256
 _LARGEST_READ = 4096
@@ -154,7 +154,7 @@ class MadChannel:
         if is_request and payload[_ATTRIBUTE] == _INFORM_INFO and not self._takes_reports:
             self._take_reports()
         try:
-            with trio.fail_after(SEND_PATIENCE):
+            with trio.fail_after(SEND_TIMEOUT):
                 await self._write(self._envelope(target, is_request) + payload)
         except trio.TooSlowError:
             raise FabricError("cannot send: the kernel's MAD layer takes nothing") from None

@@ -14,7 +14,7 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 
 from libacm.addresses import Gid
 
-from .interface import QKEY, SEND_PATIENCE, Datagram, FabricError, NotPermitted, Target
+from .interface import QKEY, SEND_TIMEOUT, Datagram, FabricError, NotPermitted, Target
 from .verbs_errors import error_code, explained, release
 from .verbs_native import NativeContext
 from .verbs_queues import (
@@ -116,7 +116,7 @@ class VerbsChannel:
 
         if holds():
             return
-        with trio.move_on_after(SEND_PATIENCE):
+        with trio.move_on_after(SEND_TIMEOUT):
             async with self._awaiting_sends:
                 while not holds():
                     await self._sends.completions.wait()

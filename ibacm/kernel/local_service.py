@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import trio
 
-from ibacm.resolve.host import Host
+from ibacm.host import Host
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest, Resolves
 from libacm.addresses import Address
 from libacm.path import PATH_RECORD, PathRecord

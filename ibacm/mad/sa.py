@@ -67,7 +67,7 @@ class SaMad:
 
 
 @attrs.frozen
-class PathGoal:
+class PathDestination:
     """Where a path record leads: enough to match a reply to its query, and quicker to read."""
 
     guid: int
@@ -143,8 +143,8 @@ SA_MAD = Layout(
     "mask" / Int64ub,
     "record" / Bytes(200),
 )
-PATH_GOAL = Layout(
-    PathGoal,
+PATH_DESTINATION = Layout(
+    PathDestination,
     Padding(16),
     "guid" / Int64ub,
     Padding(16),

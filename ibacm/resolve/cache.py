@@ -12,20 +12,20 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD
 
-from .destination import PAST, PLAIN, Destination, Failure, Origin, Variant
+from ..endpoint_info import EndpointInfo
+from .destination import PAST, PLAIN, Destination, Failure, Origin, PathParameters
 from .lifetimes import Lifetimes
 from .peers import Peer, Peers
-from .place import Place
 
-_Key = Union[bytes, tuple[bytes, Variant]]
+_Key = Union[bytes, tuple[bytes, PathParameters]]
 
 
-def _key(address_key: bytes, variant: Variant) -> _Key:
+def _key(address_key: bytes, variant: PathParameters) -> _Key:
     return address_key if variant is PLAIN else (address_key, variant)
 
 
 class Cache:
-    def __init__(self, place: Place, on_route_lost: Callable[[Destination], None]) -> None:
+    def __init__(self, place: EndpointInfo, on_route_lost: Callable[[Destination], None]) -> None:
         self._place = place
         self._on_route_lost = on_route_lost
         self._entries: dict[_Key, Destination] = {}
@@ -52,11 +52,11 @@ class Cache:
 
     # Entries.
 
-    def get(self, key: bytes, variant: Variant = PLAIN) -> Destination | None:
+    def get(self, key: bytes, variant: PathParameters = PLAIN) -> Destination | None:
         return self._entries.get(_key(key, variant))
 
     def obtain(
-        self, key: bytes, variant: Variant = PLAIN, *, spare: bool = False
+        self, key: bytes, variant: PathParameters = PLAIN, *, spare: bool = False
     ) -> Destination | None:
         """Find or add an entry; None if there is no room. A spare one displaces only its like."""
         entry = self._entries.get(_key(key, variant))

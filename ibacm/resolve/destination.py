@@ -25,12 +25,12 @@ from libacm.path import PathRecord
 if TYPE_CHECKING:
     from ..fabric.interface import PortState
     from ..limits import Quota
-    from .asker import Question
+    from ..peers.client import AddressQuery
+    from ..peers.responder import PendingResponse
+    from ..sa.client import Query
     from .counters import Tally
     from .peers import Peer
     from .requests import Reply
-    from .responder import Owed
-    from .sa_client import Query
 
 NEVER = math.inf
 PAST = -math.inf
@@ -57,7 +57,7 @@ class Origin(enum.Enum):
 
 
 @attrs.frozen(cache_hash=True)
-class Variant:
+class PathParameters:
     """What a path request asks for beyond its destination. It is part of the cache key."""
 
     sgid: Gid = NO_GID
@@ -68,7 +68,7 @@ class Variant:
     service_id: int = 0
 
 
-PLAIN = Variant()
+PLAIN = PathParameters()
 
 
 @attrs.frozen
@@ -89,8 +89,8 @@ class Lookup:
     started: float | None  # None once it has been timed
     news: int
     waiters: list[Reply] = attrs.Factory(list)
-    owed: tuple[Owed, ...] = ()
-    question: Question | None = None
+    owed: tuple[PendingResponse, ...] = ()
+    question: AddressQuery | None = None
     query: Query | None = None
     grace_ends: float = PAST
     address_is_fresh: bool = False
@@ -104,7 +104,7 @@ class Lookup:
 @attrs.define(eq=False, weakref_slot=False)
 class Destination:
     key: bytes  # `Address.key`
-    variant: Variant
+    variant: PathParameters
     tally: Tally
 
     # All that a cache hit needs: `path` is the answer until `good_until`.

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import trio
 
+from ..retry import Signal
 from .destination import PAST, Destination, Lookup
-from .waiting import Signal
 
 GRACE = 0.2
 

@@ -16,18 +16,18 @@ from libacm.addresses import Address, AddressType, Gid
 from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
+from ..endpoint_info import EndpointInfo
 from ..limits import Quota
-from ..mad.sa import PATH_GOAL
-from .asker import Asker, NotFound, Question, Sighting, count_tries
+from ..mad.sa import PATH_DESTINATION
+from ..peers.client import AddressClient, AddressQuery, NotFound, PeerAddress, count_tries
+from ..peers.groups import Groups, group_route
+from ..peers.responder import PendingResponse, Responder
+from ..sa.client import Outcome
 from .cache import Cache
 from .counters import Count
 from .destination import PAST, PLAIN, Destination, Lookup, Origin
 from .graces import GRACE, Graces
-from .groups import Groups, group_route
-from .place import Place
 from .requests import Answer, Reply
-from .responder import Owed, Responder
-from .sa_client import Outcome
 
 # One check that outlasts its grace speaks for the others this long, unless the SA answers.
 _SILENCE_HOLDS = 1.0
@@ -37,7 +37,7 @@ _MOST_OWED = 64
 class Lookups:
     def __init__(
         self,
-        place: Place,
+        place: EndpointInfo,
         groups: Groups,
         lid_has_changed: bool,
         on_route: Callable[[Gid, int], None],
@@ -46,7 +46,7 @@ class Lookups:
         self._context = place.context
         self._on_route = on_route
         self.cache = Cache(place, self._route_lost)
-        self.asker = Asker(place, groups, lid_has_changed, self._question_done)
+        self.asker = AddressClient(place, groups, lid_has_changed, self._question_done)
         self.responder = Responder(place)
         self._active: dict[Destination, Lookup] = {}
         self.graces = Graces(self._end_grace)
@@ -120,7 +120,7 @@ class Lookups:
 
     # Peers.
 
-    def learn(self, entry: Destination, sighting: Sighting, origin: Origin) -> None:
+    def learn(self, entry: Destination, sighting: PeerAddress, origin: Origin) -> None:
         """`entry`'s address is at `sighting`. Tell the cache of the sighting first."""
         if entry.is_local:
             return
@@ -149,7 +149,7 @@ class Lookups:
         if entry.lookup:
             self._advance(entry)
 
-    def answer_peer(self, entry: Destination, address: Address, owed: Owed) -> bool:
+    def answer_peer(self, entry: Destination, address: Address, owed: PendingResponse) -> bool:
         """Answer along our route to the peer, since the group's SL is not safe on a torus."""
         if entry.path and (not entry.is_suspect or self._context.options.serve_stale):
             self.responder.answer(owed, entry.path)
@@ -311,7 +311,7 @@ class Lookups:
         last_owner = None
         if entry.path and entry.qpn:
             last_owner = self._place.target_along(PATH_RECORD.decode(entry.path), entry.qpn)
-        lookup.question = Question(entry, lookup.address, lookup.source, last_owner)
+        lookup.question = AddressQuery(entry, lookup.address, lookup.source, last_owner)
         self.asker.ask(lookup.question, can_wait=lookup.is_remote)
 
     def _cancel_question(self, lookup: Lookup) -> None:
@@ -319,10 +319,10 @@ class Lookups:
             self.asker.cancel(lookup.question)
             lookup.question = None
 
-    def _question_done(self, entry: Destination, result: Sighting | NotFound) -> None:
+    def _question_done(self, entry: Destination, result: PeerAddress | NotFound) -> None:
         lookup = entry.lookup
         assert lookup
-        if isinstance(result, Sighting):
+        if isinstance(result, PeerAddress):
             self.learn(entry, result, Origin.PEER if result.group else Origin.NEIGHBOUR)
             return
         lookup.question = None
@@ -386,7 +386,7 @@ class Lookups:
 
     def _take_route(self, entry: Destination, lookup: Lookup, outcome: Outcome) -> None:
         record = outcome.record[: PATH_RECORD.size]
-        lid = PATH_GOAL.decode(record).dlid
+        lid = PATH_DESTINATION.decode(record).dlid
         gid = entry.gid or PATH_RECORD.decode(record).dgid
         if not entry.has_address:  # it ran out, or was flushed, while the SA thought
             self._advance(entry)

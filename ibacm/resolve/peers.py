@@ -13,8 +13,8 @@ import attrs
 from libacm.addresses import AddressType, Gid
 
 if TYPE_CHECKING:
+    from ..endpoint_info import EndpointInfo
     from .destination import Destination
-    from .place import Place
 
 _GID_TYPE = bytes([AddressType.GID])
 _LINK_LOCAL = Gid("fe80::").packed[:8]
@@ -46,7 +46,7 @@ class Peer:
 class Peers:
     """A peer lasts as long as an entry is linked to it."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: EndpointInfo) -> None:
         self._place = place
         self._prefix = place.state.gid.packed[:8]
         self._by_key: dict[bytes, Peer] = {}

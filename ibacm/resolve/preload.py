@@ -13,12 +13,12 @@ from libacm.addresses import Address, AddressType, Gid
 
 from ..config.hosts import HostLine
 from ..config.routes import RouteRow, read_routes
+from ..context import Context
 from ..fabric.interface import PortState
+from ..retry import Signal
+from ..topology.endpoint import Endpoint
 from .cache import agree
-from .context import Context
 from .destination import NEVER, Destination, Origin
-from .endpoint import Endpoint
-from .waiting import Signal
 
 _Line = TypeVar("_Line")
 _SLICE = 200

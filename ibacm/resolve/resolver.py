@@ -9,11 +9,11 @@ from libacm.addresses import NO_GID, Address, AddressType, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
 
+from ..context import Context
 from ..fabric.interface import Fabric, PortState
-from .context import Context
+from ..topology.devices import Devices
+from ..topology.endpoint import Endpoint
 from .counters import Count
-from .devices import Devices
-from .endpoint import Endpoint
 from .requests import AddressRequest, Answer, PathRequest, Reply, Request
 
 

@@ -1,1 +1,1 @@
-"""Client sockets, the control socket and metrics."""
+"""The client sockets."""

@@ -12,8 +12,8 @@ from libacm.wire import HEADER, Status
 from ..resolve.requests import Answer
 from ..resolve.resolver import Resolver
 from . import protocol
-from .client import Client
-from .memo import Memo
+from .connection import Client
+from .reply_cache import ReplyCache
 
 # With more requests waiting than this, their memory matters more than making their repeats cheap.
 _CROWD = 4096
@@ -31,7 +31,7 @@ class _Share:
 
 class Dispatcher:
     def __init__(
-        self, resolver: Resolver, memo: Memo, send: Callable[[Client, bytes], None]
+        self, resolver: Resolver, memo: ReplyCache, send: Callable[[Client, bytes], None]
     ) -> None:
         self._resolver = resolver
         self._limits = resolver.context.limits

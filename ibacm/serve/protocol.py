@@ -10,9 +10,9 @@ from libacm.addresses import ADDRESS_SIZE, Address, AddressType
 from libacm.path import PATH_RECORD
 from libacm.wire import ENTRY, HEADER, ByteOrder, Entry, Header, Opcode, Status
 
-from ..resolve.endpoint import Endpoint
 from ..resolve.requests import AddressRequest, Answer, PathRequest, Request
 from ..resolve.resolver import Resolver
+from ..topology.endpoint import Endpoint
 
 PROVIDER = b"ibacmp"
 FRAMING_SIZE = 8  # the header up to the end of its length

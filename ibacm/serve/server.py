@@ -21,10 +21,10 @@ from libacm.wire import MAX_REQUEST
 
 from ..resolve.resolver import Resolver
 from . import protocol
-from .admission import Admission
-from .client import Client, Lane
+from .accept import Admission
+from .connection import Client, Lane
 from .dispatch import Dispatcher
-from .memo import Memo
+from .reply_cache import ReplyCache
 
 _READ_SIZE = 4096
 _EVENTS = 256
@@ -34,7 +34,7 @@ _TURN = 0.002
 
 
 class Server:
-    def __init__(self, resolver: Resolver, memo: Memo, *, linger: bool = True) -> None:
+    def __init__(self, resolver: Resolver, memo: ReplyCache, *, linger: bool = True) -> None:
         self._context = resolver.context
         self._memo = memo
         self._linger = linger

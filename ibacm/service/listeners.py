@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ibacm.admin.protocol import CONTROL_SOCKET
 from ibacm.config.options import Options
-from ibacm.serve.control_protocol import CONTROL_SOCKET
 
 from .errors import ServiceError, trying_to
 

@@ -15,6 +15,9 @@ import attrs
 import trio
 
 from ibacm import __version__
+from ibacm.admin.protocol import THE_DAEMON
+from ibacm.admin.server import serve_control
+from ibacm.admin.status import Reloaded, Subject, changed_options, name_of
 from ibacm.config.lines import ConfigError
 from ibacm.config.load import Config, load_config, obstacle_to_writing
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE, Options
@@ -23,9 +26,6 @@ from ibacm.fabric.interface import Fabric, FabricError
 from ibacm.fabric.verbs import VerbsFabric
 from ibacm.kernel import local_service
 from ibacm.kernel.host import open_linux_host
-from ibacm.serve.control import serve_control
-from ibacm.serve.control_protocol import THE_DAEMON
-from ibacm.serve.report import Reloaded, Subject, changed_options, name_of
 
 from . import process, systemd
 from .errors import ServiceError
@@ -169,7 +169,7 @@ class Service:
                 serve_control, self._control, {THE_DAEMON: subject}, self._log.logger
             )
         for listener in self._metrics:
-            from ibacm.serve.scrapes import serve_scrapes
+            from ibacm.admin.scrapes import serve_scrapes
 
             nursery.start_soon(serve_scrapes, listener, subject)
 

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from ibacm.config.hosts import HostLine
-from ibacm.resolve.host import InterfaceAddress
+from ibacm.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

@@ -6,8 +6,8 @@ import attrs
 import pytest
 import trio
 
+from ibacm.host import InterfaceAddress
 from ibacm.mad.sa import Attribute, Method
-from ibacm.resolve.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from ibacm.fabric.interface import FabricError
+from ibacm.host import InterfaceAddress
 from ibacm.mad.sa import SA_CLASS
-from ibacm.resolve.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

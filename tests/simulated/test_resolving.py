@@ -8,7 +8,7 @@ import trio
 from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import MC_MEMBER_RECORD, Attribute
-from ibacm.resolve.asker import PACE
+from ibacm.peers.client import PACE
 from ibacm.resolve.destination import State
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord

@@ -14,8 +14,8 @@ import trio
 
 from ibacm.config.load import Config
 from ibacm.daemon import Daemon, Sockets
+from ibacm.host import InterfaceAddress
 from ibacm.kernel import local_service, ls_messages, netlink
-from ibacm.resolve.host import InterfaceAddress
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from libacm.wire import Status

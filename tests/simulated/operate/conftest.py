@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from ib_acme import operands
-from ibacm.serve import control
+from ibacm.admin import server as control
 from tests.simulated.cluster import open_cluster
 from tests.simulated.operate.desk import Desk
 

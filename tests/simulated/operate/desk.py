@@ -8,12 +8,12 @@ from typing import NamedTuple
 import trio
 
 from ib_acme import cli
+from ibacm.admin.protocol import Command, Request, Row, address_of
+from ibacm.admin.scrapes import serve_scrapes
+from ibacm.admin.server import serve_control
+from ibacm.admin.status import Subject, name_of
 from ibacm.config.hosts import HostLine
 from ibacm.daemon import Sockets
-from ibacm.serve.control import serve_control
-from ibacm.serve.control_protocol import Command, Request, Row, address_of
-from ibacm.serve.report import Subject, name_of
-from ibacm.serve.scrapes import serve_scrapes
 from libacm.addresses import Address, Gid
 
 

@@ -5,9 +5,9 @@ import pytest
 import trio
 import trio.testing
 
+from ibacm.admin import entries
+from ibacm.admin.protocol import Command, Request
 from ibacm.config.hosts import HostLine
-from ibacm.serve import entries
-from ibacm.serve.control_protocol import Command, Request
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from tests.simulated.cluster import named

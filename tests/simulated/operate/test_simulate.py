@@ -37,7 +37,7 @@ def test_the_banner_says_how_to_reach_it(simulation, capsys):
 
 
 def test_prometheus_client_is_not_imported_unless_used(simulation):
-    assert "ibacm.serve.control" in simulation[2]
+    assert "ibacm.admin.server" in simulation[2]
     assert "prometheus" not in simulation[2]
 
 

@@ -6,9 +6,10 @@ import pytest
 import trio
 import trio.testing
 
-from ibacm.serve import control, scrapes
-from ibacm.serve.control_protocol import MAX_ADDRESSES, MAX_REQUEST, Command, Request
-from ibacm.serve.visitors import PATIENCE
+from ibacm.admin import scrapes
+from ibacm.admin import server as control
+from ibacm.admin.connections import PATIENCE
+from ibacm.admin.protocol import MAX_ADDRESSES, MAX_REQUEST, Command, Request
 from tests.simulated.operate.desk import preloaded, read_all
 
 STRANGER, OTHER_STRANGER = os.geteuid() + 1, os.geteuid() + 2

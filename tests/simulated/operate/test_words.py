@@ -9,8 +9,9 @@ import attrs
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ib_acme import cli, warm
-from ib_acme.path_checks import differences
+from ib_acme import cli
+from ib_acme.commands import warm
+from ib_acme.doctor.path import differences
 from ibacm import __version__
 from ibacm.config.hosts import HostLine
 from ibacm.limits import Limits

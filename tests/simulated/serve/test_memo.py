@@ -6,7 +6,7 @@ import attrs
 import pytest
 import trio
 
-from ibacm.resolve.host import InterfaceAddress
+from ibacm.host import InterfaceAddress
 from ibacm.serve import protocol
 from libacm.addresses import Address
 from libacm.wire import Status
@@ -100,7 +100,7 @@ async def test_it_honours_expiry(autojump_clock, parsed, ask, option, queries):
 
 
 async def test_it_is_bounded_however_clients_vary_their_bytes(autojump_clock):
-    async with open_site(limits={"memo_entries": 10}) as site:
+    async with open_site(limits={"cached_replies": 10}) as site:
         client, memo = await site.connect(), site.host1.daemon.server._memo
         for junk in range(100):
             varied = resolve(entry(DESTINATION, NAME, b"host2\0%d" % junk))

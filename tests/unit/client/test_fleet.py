@@ -11,9 +11,9 @@ import threading
 import pytest
 import trio
 
-from ib_acme import polling, watch
+from ib_acme.fleet import polling, watch
+from ib_acme.fleet.polling import Sample
 from ib_acme.hostlist import read_hosts
-from ib_acme.polling import Sample
 from libacm import Counters
 from libacm.errors import nonsense
 from tests.fake_daemons import CDaemon, Daemon, Daemon2011, Scripted, hang, refusing_port

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ib_acme.cli import WORDS, main
+from ib_acme.cli import SUBCOMMANDS, main
 from ib_acme.terminal import paint, table
 from tests.fake_daemons import Daemon, refusing_port
 
@@ -71,7 +71,7 @@ def test_watch_is_a_live_table(start):
         assert text in written
 
 
-@pytest.mark.parametrize("word", WORDS)
+@pytest.mark.parametrize("word", SUBCOMMANDS)
 def test_a_stray_argument_is_escaped(capsys, word):
     with pytest.raises(SystemExit):
         main([word, *["list"] * (word == "cache"), "--x\x1bc"])

@@ -5,7 +5,8 @@ import socket
 
 import pytest
 
-from ib_acme import cli, generate
+from ib_acme import cli
+from ib_acme.classic import generate
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ import types
 import attrs
 import pytest
 
+from ibacm.host import InterfaceAddress
 from ibacm.kernel import ipoib, local_service, ls_messages, netlink
 from ibacm.kernel.netlink import Message, attribute
-from ibacm.resolve.host import InterfaceAddress
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord

@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from ib_acme import monitor
 from ib_acme.cli import main
+from ib_acme.commands import monitor
 from ibacm.kernel import netlink, nldev
 from ibacm.kernel.nldev import Command, Event
 from ibacm.kernel.uevents import Uevent, parse_uevent

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from ib_acme import resource_output
 from ib_acme.cli import main
+from ib_acme.commands import resource_output
 from ibacm.kernel import netlink, resources
 from ibacm.kernel.netlink import attribute, u32
 from ibacm.kernel.nldev import Attribute, Command, Device

@@ -6,11 +6,11 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ib_acme.flags import UsageError, parse_flags
-from ib_acme.fleet_output import inert
+from ib_acme.classic.flags import UsageError, parse_flags
+from ib_acme.fleet.output import inert
+from ib_acme.fleet.watch import hit_ratio, rates_between
 from ib_acme.hostlist import hosts_on_line
 from ib_acme.nodeset import expand, fold
-from ib_acme.watch import hit_ratio, rates_between
 from libacm import Counters
 
 node_set_like = st.text(max_size=12) | st.text("n01-,[]: ;#='\"", max_size=14)

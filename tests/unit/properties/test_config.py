@@ -15,13 +15,13 @@ from ibacm.config.routes import RouteRow, check_routes, read_routes
 from libacm.addresses import Address
 from libacm.path import MTU_BYTES, RATE_GBPS
 
-WORDS = [
+SUBCOMMANDS = [
     *attrs.fields_dict(Options),
     *["0", "1", "-1", "2.5", "4096", "0x8002", "yes", "auto", "default", "acm", "[::1]:1", "a"],
     *["192.0.2.1", "fe80::1", "Switch 0x1, base LID 1,", "0x0001 : 0 : 4 : 3", ":", "UNREACHABLE"],
     *["#", "=", '"', ",", "\0", "\r", "\ufeff"],
 ]
-LINES = st.lists(st.sampled_from(WORDS) | st.text(max_size=4), max_size=5).map(" ".join)
+LINES = st.lists(st.sampled_from(SUBCOMMANDS) | st.text(max_size=4), max_size=5).map(" ".join)
 FILES = st.binary(max_size=200) | st.builds(
     str.encode, st.lists(LINES, max_size=8).map("\n".join), st.sampled_from(["utf-8", "utf-16"])
 )

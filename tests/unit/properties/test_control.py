@@ -6,12 +6,12 @@ from http import HTTPStatus
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ib_acme import listing
+from ib_acme.commands import listing
 from ib_acme.control import Control, Exit, Failure
 from ib_acme.destinations import addresses_for, read_node_sets
 from ib_acme.terminal import table
-from ibacm.resolve.destination import Origin
-from ibacm.serve.control_protocol import (
+from ibacm.admin.entries import Selection
+from ibacm.admin.protocol import (
     MAX_ADDRESSES,
     MAX_REQUEST,
     Command,
@@ -21,8 +21,8 @@ from ibacm.serve.control_protocol import (
     Row,
     parse_request,
 )
-from ibacm.serve.entries import Selection
-from ibacm.serve.scrapes import judge
+from ibacm.admin.scrapes import judge
+from ibacm.resolve.destination import Origin
 from libacm.addresses import Address, AddressType, Gid
 from libacm.path import PathRecord
 
@@ -31,7 +31,7 @@ TYPED = st.text("az019[]-,*?!:. \\\x1b", max_size=9)
 ADDRESSES = st.builds(
     Address.from_wire, st.sampled_from(AddressType), st.binary(min_size=64, max_size=64)
 )
-WORDS = st.sampled_from([b"-", b"flush", b"list"]) | st.binary(max_size=70).map(
+SUBCOMMANDS = st.sampled_from([b"-", b"flush", b"list"]) | st.binary(max_size=70).map(
     lambda data: data.hex().encode()
 )
 
@@ -47,7 +47,7 @@ def test_the_fullest_request_fits(address):
     assert len(Request(Command.FLUSH, (address,) * MAX_ADDRESSES).encode()) < MAX_REQUEST
 
 
-@given(st.binary() | st.lists(WORDS).map(lambda words: b" ".join([b"1 - list", *words])))
+@given(st.binary() | st.lists(SUBCOMMANDS).map(lambda words: b" ".join([b"1 - list", *words])))
 def test_any_line_is_a_usable_request_or_is_refused(line):
     try:
         request = parse_request(line)

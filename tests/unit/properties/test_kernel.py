@@ -6,8 +6,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ib_acme import monitor, resource_output
-from ib_acme.resource_filters import Filter, UsageError, filter_names, parse_query
+from ib_acme.commands import monitor, resource_output
+from ib_acme.commands.resource_filters import Filter, UsageError, filter_names, parse_query
 from ibacm.kernel import ls_messages, netlink, nldev, resources, rtnetlink, uevents
 from ibacm.kernel.netlink import Message, attribute
 from ibacm.kernel.nldev import Attribute

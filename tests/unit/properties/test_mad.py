@@ -88,4 +88,4 @@ def test_a_path_mask_has_the_bit_of_each_field_that_is_set(names):
 def test_a_paths_goal_is_what_the_whole_record_says(record):
     path = PathRecord.from_bytes(record)
     guid = int.from_bytes(path.dgid.packed[8:], "big")
-    assert sa.PATH_GOAL.decode(record) == sa.PathGoal(guid, path.dlid, path.pkey)
+    assert sa.PATH_DESTINATION.decode(record) == sa.PathDestination(guid, path.dlid, path.pkey)

@@ -10,7 +10,7 @@ from trio.testing import MockClock
 from ibacm.resolve.destination import PLAIN, Destination
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
-from ibacm.serve.memo import Memo
+from ibacm.serve.reply_cache import ReplyCache
 from libacm import wire
 from libacm.addresses import Address, AddressType
 from libacm.path import PATH_RECORD
@@ -106,7 +106,10 @@ def test_spliced_replies_equal_the_declared_ones(request, path, source, status):
 def test_the_memos_pieces_make_the_declared_reply(destination, old, new, source, tid, later_tid):
     asked = ENTRY.encode(Entry.of(wire.DESTINATION, destination))
     request, later = messages.resolve(asked, tid=tid), messages.resolve(asked, tid=later_tid)
-    memo, reply = Memo(1), protocol.resolve_reply(request, Answer(Status.SUCCESS, old, source))
+    memo, reply = (
+        ReplyCache(1),
+        protocol.resolve_reply(request, Answer(Status.SUCCESS, old, source)),
+    )
     memo.remember(request, reply, Destination(destination.key, PLAIN, None))
     _, (request_start, reply_start, before, after) = memo.entries[asked]
     assert later.startswith(request_start)

@@ -1,0 +1,1 @@
+"""The flags of rdma-core's ib_acme."""

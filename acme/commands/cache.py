@@ -1,0 +1,105 @@
+"""`acme cache`: list, flush and warm."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+
+from ibacm.admin.protocol import MAX_ADDRESSES, Command
+
+from .. import subcommands
+from ..control import Control
+from ..destinations import addresses_for, read_node_sets
+from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
+from ..terminal import Parser, print_json
+from .listing import addresses_matching, list_entries
+from .warm import warm
+
+_CACHE = described(
+    "Show, empty or fill the daemon's cache.",
+    ["0  success", "1  failure", NO_DAEMON, NOT_PERMITTED],
+    ["acme cache list 'gpu*'", "acme cache flush node7", "acme cache warm 'node[001-128]'"],
+)
+_LIST = described(
+    "Show each destination's state, path, age, hits and origin.",
+    ["0  the daemon answers, even if nothing matches", NO_DAEMON],
+    ["acme cache list", "acme cache list '192.0.2.*'", "acme cache list 'node[01-16]' --json"],
+    """\
+READY           answered from the cache
+SUSPECT         the port has had an event; checked on its next use
+EXPIRED         too old; looked up again on its next use
+FAILED          the lookup has just failed; requests get the same error
+QUERY_ADDR      peers are being asked who has the address
+ADDR_RESOLVED   the GID is known, but no path has been needed yet
+QUERY_ROUTE     the SA is being asked for the path""",
+)
+_FLUSH = described(
+    "Forget these destinations, or all but the node's own addresses. A name also stands for its"
+    " IP address, and a LID or a GID for every entry that leads there.",
+    ["0  done, even if nothing was cached", NO_DAEMON, NOT_PERMITTED],
+    ["acme cache flush", "acme cache flush 'node[7-9]' 192.0.2.4 0x1c"],
+)
+_WARM = described(
+    "Resolve these hosts ahead of a job, as the job will: by IP address where a name has one,"
+    " else by name. At most 256 are under way at once, and the daemon paces those on the fabric.",
+    ["0  all were resolved", "1  some were not", NO_DAEMON],
+    [
+        "acme cache warm 'node[001-128]'",
+        'acme cache warm "$SLURM_JOB_NODELIST"',
+        'acme cache warm "@$PBS_NODEFILE"',
+    ],
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = subcommands.add_options(Parser("acme cache", **_CACHE))
+    actions = parser.add_subparsers(required=True, dest="action")
+
+    action = subcommands.add_options(actions.add_parser("list", help="show the entries", **_LIST))
+    action.add_argument("glob", metavar="GLOB", nargs="?", help="a shell pattern, or a node set")
+    action.set_defaults(command=list_entries)
+
+    action = subcommands.add_options(actions.add_parser("flush", help="forget entries", **_FLUSH))
+    action.add_argument(
+        "destinations",
+        metavar="DEST",
+        nargs="*",
+        help="a name, node set, IP address, LID or GID, or a pattern with * or ?",
+    )
+    action.set_defaults(command=_flush)
+
+    action = subcommands.add_options(
+        actions.add_parser("warm", help="resolve ahead of a job", **_WARM)
+    )
+    action.add_argument(
+        "hosts", metavar="NODESET", nargs="+", help="hosts; or @FILE, or @- for standard input"
+    )
+    subcommands.add_source_option(action)
+    action.set_defaults(command=warm)
+
+    arguments = subcommands.parse(parser, argv)
+    return subcommands.run(arguments, arguments.command)
+
+
+def _flush(control: Control, arguments: argparse.Namespace) -> int:
+    globs = [each for each in arguments.destinations if "*" in each or "?" in each]
+    plain = read_node_sets(each for each in arguments.destinations if each not in globs)
+    batches = [
+        (command, addresses[start : start + MAX_ADDRESSES])
+        for command, addresses in [
+            (Command.FLUSH, addresses_for(plain, control)),
+            (Command.DROP, addresses_matching(globs, control)),
+        ]
+        for start in range(0, len(addresses), MAX_ADDRESSES)
+    ]
+    totals = collections.Counter(flushed=0, preloaded=0)
+    # A request with no address flushes all, which a pattern that matches nothing must not.
+    for command, addresses in batches if arguments.destinations else [(Command.FLUSH, [])]:
+        totals.update(control.ask(command, addresses))
+    if arguments.json:
+        print_json({"ok": True, **totals})
+    else:
+        print("flushed", counted(totals["flushed"], "entry", "entries"))
+        if totals["preloaded"]:
+            print(f"`acme reload` brings back the {totals['preloaded']:,} that came from files")
+    return 0

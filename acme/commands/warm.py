@@ -1,0 +1,101 @@
+"""`acme cache warm`."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import random
+import time
+from collections.abc import Mapping
+
+import libacm
+from ibacm.admin.protocol import Command
+from libacm import operations
+from libacm.addresses import Address, printable
+from libacm.blocking import run
+from libacm.queries import address_query
+
+from ..control import Control, Failure, NoDaemon
+from ..destinations import address_of, as_jobs_ask, read_node_sets, source_of
+from ..nodeset import fold
+from ..subcommands import counted
+from ..terminal import paint, print_json, progress
+
+_PAUSES = 1.0, 2.0, 4.0  # before asking again for what was refused as too much
+
+_REASONS: dict[type[Exception], str] = {
+    libacm.ResolveTimeout: "no answer from the host, or from the SA",
+    libacm.NoPath: "no path",
+    libacm.BadSource: "no address here to reach it from",
+    libacm.NotConnected: "our port is down",
+    libacm.Overloaded: "the daemon or the SA is overloaded",
+}
+
+
+def warm(control: Control, arguments: argparse.Namespace) -> int:
+    hosts = read_node_sets(arguments.hosts)
+    control.ask(Command.HELLO)
+    began = time.monotonic()
+    addresses, failed = {}, {}
+    for host, operand in zip(hosts, as_jobs_ask(hosts, control)):
+        try:
+            addresses[host] = address_of(operand)
+        except Failure:
+            failed[host] = "not a valid address"
+    errors = _resolve(control, addresses, source_of(arguments.source, control))
+    for host, error in errors.items():
+        failed[host] = _REASONS.get(type(error), str(error.strerror))
+    _summarise(hosts, failed, time.monotonic() - began, arguments.json)
+    return 1 if failed else 0
+
+
+def _resolve(
+    control: Control, addresses: Mapping[str, Address], source: Address | None
+) -> dict[str, libacm.AcmError]:
+    """The errors, by host."""
+    errors: dict[str, libacm.AcmError] = {}
+    waiting = list(addresses)
+    with libacm.Client(control.service, control.timeout) as client:
+        for pause in 0, *_PAUSES:
+            time.sleep(pause * random.uniform(0.5, 1))  # every node of the job is doing the same
+            queries = [address_query(addresses[host], source, 0) for host in waiting]
+            try:
+                run(client, operations.connect)
+            except libacm.ServiceError as error:
+                raise NoDaemon(error.strerror) from None
+            with progress(len(queries), "warming") as advance:
+                outcomes = run(client, operations.resolve_all, queries, advance)
+            for host, outcome in zip(waiting, outcomes):
+                errors.pop(host, None)
+                if isinstance(outcome, libacm.AcmError):
+                    errors[host] = outcome
+            waiting = [host for host in waiting if isinstance(errors.get(host), libacm.Overloaded)]
+            if not waiting:
+                break
+    return errors
+
+
+def _summarise(hosts: list[str], failed: dict[str, str], seconds: float, as_json: bool) -> None:
+    by_reason = collections.defaultdict(list)
+    for host, reason in failed.items():
+        by_reason[reason].append(host)
+    warmed = len(hosts) - len(failed)
+    if as_json:
+        print_json(
+            {
+                "ok": not failed,
+                "hosts": len(hosts),
+                "warmed": warmed,
+                "seconds": round(seconds, 3),
+                "failed": fold(failed) if failed else "",
+                "reasons": {reason: fold(names) for reason, names in by_reason.items()},
+            }
+        )
+        return
+    print(f"warmed {warmed:,} of {counted(len(hosts), 'host')} in {seconds:.1f} s")
+    if failed:
+        print(paint("failed:", "red"), printable(fold(failed)))
+        for reason, names in by_reason.items():
+            which = f"{fold(names)}: " if len(by_reason) > 1 else ""
+            print(" ", printable(which + reason))
+        print(f"  `acme doctor {printable(next(iter(failed)))}` looks into one of them")

@@ -1,0 +1,1 @@
+"""Polling many daemons at once."""

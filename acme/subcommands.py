@@ -1,0 +1,99 @@
+"""What the words that talk to a daemon share: their options, their failures and their wording."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from ibacm.admin.protocol import Document
+from libacm.addresses import printable
+
+from .classic.flags import positive_seconds
+from .control import Control, Failure
+from .terminal import complain, print_json
+
+DEFAULT_TIMEOUT = 30.0
+NO_DAEMON = "3  no Python ibacm answers"
+NOT_PERMITTED = "4  you are neither root nor the daemon's user"
+
+
+def described(
+    description: str, statuses: list[str], examples: list[str], table: str = ""
+) -> dict[str, Any]:
+    """The arguments for a parser."""
+    return {
+        "description": f"{textwrap.fill(description, 78)}\n\n{textwrap.indent(table, '  ')}",
+        "epilog": "\n  ".join(["exit status:", *statuses])
+        + "\n  ".join(["\n\nexamples:", *examples]),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
+
+
+def add_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """They have no defaults here, or a subcommand's would undo what stood before it."""
+    add, unset = parser.add_argument, argparse.SUPPRESS
+    add(
+        "-S",
+        dest="service",
+        metavar="SERVICE",
+        default=unset,
+        help="a client socket's path or a simulated host (default: $IBACM_SERVICE, or this node)",
+    )
+    add("-j", "--json", action="store_true", default=unset, help="print JSON")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive_seconds,
+        default=unset,
+        help="how long to wait for each answer",
+    )
+    return parser
+
+
+def add_source_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-s", dest="source", metavar="SRC", help="start from this local address")
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: list[str], timeout: float = DEFAULT_TIMEOUT
+) -> argparse.Namespace:
+    return parser.parse_args(argv, argparse.Namespace(service=None, json=False, timeout=timeout))
+
+
+def run(
+    arguments: argparse.Namespace, command: Callable[[Control, argparse.Namespace], int]
+) -> int:
+    try:
+        return command(Control.find(arguments.service, arguments.timeout), arguments)
+    except Failure as failure:
+        complain(failure)
+        if arguments.json:
+            print_json({"ok": False, "error": str(failure)})
+        return int(failure.status)
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def port_name(port: Document) -> str:
+    return f"{printable(port['device'])} port {port['port']}"
+
+
+def endpoint_name(endpoint: Document) -> str:
+    """As in the daemon's log."""
+    return f"{port_name(endpoint)} P_Key {endpoint['pkey']:#06x}"

@@ -1,0 +1,1 @@
+"""The control socket, the status and the metrics."""

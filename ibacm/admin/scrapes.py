@@ -1,0 +1,56 @@
+"""`metrics_listen`: as much HTTP as a scraper needs. Import this only when it is set.
+
+prometheus-client's own server would take a thread for each connection, without limit.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import socket
+from http import HTTPStatus
+from typing import NoReturn
+
+from .connections import AdminConnection, Room, accept_forever
+from .metrics import CONTENT_TYPE, exposition, metrics_of
+from .status import Subject, report_status
+
+SEATS = 16
+MAX_HEAD = 16_384
+
+_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
+_REQUEST_LINE = re.compile(rb"([A-Z]+) (?:http://[^/\s]+)?(/[^\s?]*)(?:\?\S*)? HTTP/1\.[01]")
+
+
+def judge(head: bytes) -> HTTPStatus:
+    request = _REQUEST_LINE.fullmatch(head.partition(b"\n")[0].removesuffix(b"\r"))
+    if not request:
+        return HTTPStatus.BAD_REQUEST
+    if request[1] not in (b"GET", b"HEAD"):
+        return HTTPStatus.METHOD_NOT_ALLOWED
+    return HTTPStatus.OK if request[2] == b"/metrics" else HTTPStatus.NOT_FOUND
+
+
+async def serve_scrapes(listener: socket.socket, subject: Subject) -> NoReturn:
+    room = Room(SEATS, functools.partial(_serve, subject), subject.resolver.context.log)
+    await accept_forever(listener, lambda nursery, sock, peer: room.admit(nursery, sock, peer[0]))
+
+
+async def _serve(subject: Subject, visitor: AdminConnection) -> None:
+    try:
+        head = await visitor.receive_until(_BLANK_LINE, MAX_HEAD)
+    except ValueError:
+        head = b""
+    status = judge(head)
+    if status is HTTPStatus.OK:
+        body = exposition(metrics_of(await report_status(subject, visitor.take_turn)))
+    else:
+        body = f"{status.phrase}. This is ibacm, which serves GET /metrics.\n".encode()
+    header = (
+        f"HTTP/1.1 {status.value} {status.phrase}\r\n"
+        f"Content-Type: {CONTENT_TYPE}\r\n"
+        f"Content-Length: {len(body)}\r\n"
+        "Allow: GET, HEAD\r\n"
+        "Connection: close\r\n\r\n"
+    )
+    await visitor.send(header.encode() + (b"" if head.startswith(b"HEAD ") else body))

@@ -1,0 +1,44 @@
+"""What all the parts of one daemon share."""
+
+from __future__ import annotations
+
+import logging
+from random import Random
+
+from .config.load import Config
+from .config.options import Options
+from .host import Host
+from .limits import Limits, Quota
+from .resolve.counters import Statistics, Tally
+
+
+class Context:
+    def __init__(
+        self, config: Config, host: Host, log: logging.Logger, limits: Limits, random: Random
+    ) -> None:
+        self.config = config
+        self.host = host
+        self.log = log
+        self.limits = limits
+        self.random = random
+        self.first_lids: dict[bytes, int] = {}  # by port GUID; they outlive a driver's reload
+        self.totals = Tally()
+        self.statistics = Statistics()
+        self.local_lookups = Quota(limits.lookups)
+        self.remote_lookups = Quota(limits.remote_lookups)
+        self.peer_lookups = Quota(limits.peer_lookups)
+
+    @property
+    def options(self) -> Options:
+        """Read it at each use: a reload replaces it."""
+        return self.config.options
+
+    def report(self, message: str) -> None:
+        """Log a failure, and keep it for `acme status`."""
+        self.log.warning("%s", message)
+        self.statistics.note_error(message)
+
+    def drop(self, reason: str, lid: int, detail: object = "") -> None:
+        """Count a datagram that is of no use."""
+        self.statistics.drops[reason] += 1
+        self.log.debug("dropped a datagram from LID %d: %s %s", lid, reason, detail)

@@ -1,0 +1,1 @@
+"""The multicast address protocol that daemons speak to each other."""

@@ -1,0 +1,168 @@
+"""An endpoint's multicast groups. We never leave one: the membership is the port's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import attrs
+import trio
+
+from libacm.addresses import Gid
+from libacm.path import SELECTOR_EXACTLY, PathRecord
+
+from ..endpoint_info import EndpointInfo
+from ..fabric.interface import (
+    FIRST_MULTICAST_LID,
+    FULL_MEMBER,
+    MULTICAST_QPN,
+    QKEY,
+    Channel,
+    FabricError,
+    Target,
+)
+from ..mad.acm import group_gid
+from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord, SaStatus
+from ..retry import Signal, keep_registered
+
+_SITE_LOCAL = 5
+_JOIN_AS_MEMBER = 1
+
+
+class Groups:
+    def __init__(self, place: EndpointInfo, on_joined: Callable[[bool], None]) -> None:
+        """`on_joined` is told whether routes made from the earlier records may now be wrong."""
+        self._place = place
+        self._on_joined = on_joined
+        self._again = Signal()
+        self._attached: McMemberRecord | None = None
+        self.joined: dict[Gid, McMemberRecord] = {}  # from least to most preferred
+        self.problem = "the join is under way"
+        self.tried = trio.Event()
+
+    @property
+    def base(self) -> McMemberRecord | None:
+        """The group that carries requests. It stays in use while we join it again."""
+        return self._attached
+
+    def best_shared(self, theirs: Sequence[Gid]) -> McMemberRecord | None:
+        return next((self.joined[gid] for gid in reversed(theirs) if gid in self.joined), None)
+
+    def rejoin(self) -> None:
+        self._again.set()
+
+    async def run(self, channel: Channel) -> NoReturn:
+        try:
+            random = self._place.context.random
+            await keep_registered(lambda: self._join_all(channel), self._again, random)
+        finally:
+            self._attached = None
+
+    def _wanted(self) -> list[tuple[int, int]]:
+        options, port = self._place.context.options, self._place.state
+        wanted = [(options.min_rate_code, options.min_mtu_code)]
+        if options.route_prot == "acm" and (port.rate, port.mtu) not in wanted:
+            wanted.append((port.rate, port.mtu))
+        return wanted
+
+    async def _join_all(self, channel: Channel) -> bool:
+        wanted = self._wanted()
+        records: list[McMemberRecord] = []
+        for rate, mtu in wanted:
+            record = await self._join(rate, mtu)
+            if record is None:
+                break
+            records.append(record)
+        if records:
+            self._adopt(channel, records)
+        self.tried.set()
+        return self._attached is not None and len(records) == len(wanted)
+
+    async def _join(self, rate: int, mtu: int) -> McMemberRecord | None:
+        place = self._place
+        request = McMemberRecord(
+            group_gid(place.pkey, rate, mtu),
+            place.state.gid,
+            QKEY,
+            mtu_selector=SELECTOR_EXACTLY,
+            mtu=mtu,
+            # OpenSM lets no limited member into a group that has a limited P_Key itself.
+            pkey=place.pkey | FULL_MEMBER,
+            rate_selector=SELECTOR_EXACTLY,
+            rate=rate,
+            scope=_SITE_LOCAL,
+            join_state=_JOIN_AS_MEMBER,
+        )
+        encoded = MC_MEMBER_RECORD.encode(request)
+        outcome = await place.sa.set(Attribute.MC_MEMBER_RECORD, JOIN_MASK, encoded)
+        if not outcome.status:
+            record = MC_MEMBER_RECORD.decode(outcome.record)
+            if record.mgid == request.mgid and record.mlid >= FIRST_MULTICAST_LID:
+                return record
+        cause = outcome.cause or "it answered with another group"
+        if outcome.denied or outcome.status == SaStatus.INVALID_REQUEST:
+            cause += ", so the partition, min_mtu or min_rate is probably not this port's"
+        self._fail(f"the SA (LID {place.state.sm_lid}) did not let us join {request.mgid}: {cause}")
+        return None
+
+    def _adopt(self, channel: Channel, records: list[McMemberRecord]) -> None:
+        base = records[0]
+        try:
+            if self._attached and self._attached.mlid != base.mlid:
+                old, self._attached = self._attached, None
+                channel.detach(old.mgid, old.mlid)
+            if self._attached is None:
+                channel.attach(base.mgid, base.mlid)
+        except FabricError as error:
+            self._fail(f"cannot attach to {base.mgid}: {error}")
+            return
+        changed = any(
+            attrs.evolve(self.joined.get(new.mgid, new), mlid=new.mlid) != new for new in records
+        )
+        self._attached, self.problem = base, ""
+        self.joined = {record.mgid: record for record in records}
+        for record in records:
+            self._place.context.log.info(
+                "%s: joined %s, MLID %#x", self._place, record.mgid, record.mlid
+            )
+        self._on_joined(changed)
+
+    def _fail(self, problem: str) -> None:
+        self.problem = problem
+        self._place.context.report(f"{self._place}: {problem}; will try again")
+
+
+def group_target(group: McMemberRecord) -> Target:
+    return Target(
+        group.mlid,
+        MULTICAST_QPN,
+        group.sl,
+        group.rate,
+        gid=group.mgid,
+        hop_limit=group.hop_limit,
+        traffic_class=group.traffic_class,
+        flow_label=group.flow_label,
+    )
+
+
+def group_route(place: EndpointInfo, group: McMemberRecord, dgid: Gid, dlid: int) -> PathRecord:
+    """`route_prot acm`: what carries the group is taken to carry two of its members."""
+    return PathRecord(
+        dgid=dgid,
+        sgid=group.port_gid,
+        dlid=dlid,
+        slid=place.state.lid,
+        flow_label=group.flow_label,
+        hop_limit=group.hop_limit,
+        traffic_class=group.traffic_class,
+        reversible=True,
+        num_paths=1,
+        pkey=place.pkey,
+        sl=group.sl,
+        mtu_selector=group.mtu_selector,
+        mtu=group.mtu,
+        rate_selector=group.rate_selector,
+        rate=group.rate,
+        packet_lifetime_selector=group.packet_lifetime_selector,
+        packet_lifetime=group.packet_lifetime,
+    )

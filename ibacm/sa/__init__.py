@@ -1,0 +1,1 @@
+"""Everything that a port asks of the subnet administrator (SA)."""

@@ -1,0 +1,145 @@
+"""A port's channel to the SA, which is apart from the endpoints' because of its partition."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+from libacm.addresses import Gid
+
+from ..context import Context
+from ..fabric.interface import Channel, Device, FabricError, NotPermitted, PortState, Target
+from ..fabric.sender import Sender
+from ..mad.sa import SA_GUID, SA_QPN, SaMad, parse_sa_mad
+from ..retry import Signal, back_off
+
+TID_MASK = 0xFFFFFFFF  # the kernel's MAD layer overwrites the upper half
+
+
+class SaChannel:
+    def __init__(self, context: Context, device: Device, port: int, label: Callable[[], str]):
+        self._context = context
+        self._device = device
+        self._port = port
+        self._label = label
+        self._state = PortState(active=False)
+        self._target = Target(0, SA_QPN)
+        self._pkey_index = 0
+        self._outlet = Sender()
+        self._session = trio.CancelScope()
+        self._changed = Signal()
+        self._opened = trio.Event()
+        self._has_opened = False
+        self.problem = ""
+        self.transport = context.options.sa_transport
+
+    @property
+    def sm_lid(self) -> int:
+        return self._state.sm_lid
+
+    @property
+    def is_up(self) -> bool:
+        return self._state.active
+
+    @property
+    def qpn(self) -> int | None:
+        return self._outlet.channel.qpn if self._outlet.channel else None
+
+    def follow(self, state: PortState) -> None:
+        self._state = state
+        if not state.active:
+            return
+        gid = Gid(state.gid.packed[:8] + SA_GUID) if state.grh_required else None
+        self._target = Target(state.sm_lid, SA_QPN, state.sm_sl, gid=gid)
+        # The SA hears only the default partition.
+        pkeys = state.pkeys
+        index = next((pkeys.index(pkey) for pkey in (0xFFFF, 0x7FFF) if pkey in pkeys), 0)
+        if index != self._pkey_index:
+            self._pkey_index = index
+            self._session.cancel()
+        self._changed.set()
+
+    async def send(self, payload: bytes) -> None:
+        if not (self.problem or self._opened.is_set()):
+            with trio.move_on_after(1):
+                await self._opened.wait()
+        if self.problem or not self._state.active:
+            raise FabricError(self.problem or "the port is down")
+        await self._outlet.send(self._target, payload)
+
+    async def receive(self) -> SaMad:
+        """The next MAD from the SA. `run` calls this, except while it takes its leave."""
+        assert self._outlet.channel
+        while True:
+            datagram = await self._outlet.channel.receive()
+            try:
+                mad = parse_sa_mad(datagram.payload)
+            except ValueError as error:
+                self._context.drop("malformed", datagram.lid, error)
+                continue
+            if datagram.lid >> self._state.lmc == self.sm_lid >> self._state.lmc:
+                return mad
+            self._context.drop("unsolicited", datagram.lid, "from a port that is not the SM's")
+
+    async def run(
+        self,
+        reopened: Callable[[], None],
+        handle: Callable[[SaMad], Awaitable[None]],
+        leave: Callable[[], Awaitable[None]],
+    ) -> NoReturn:
+        """Keep a channel open. `leave` gets a moment with each one before it is closed."""
+        pauses = back_off(self._context.random, 0.1, 30)
+        while not self._state.active:
+            await self._changed.wait()
+        while True:
+            started = trio.current_time()
+            try:
+                with trio.CancelScope() as self._session:
+                    await self._serve(self._open(), reopened, handle, leave)
+            except FabricError as error:
+                if str(error) != self.problem:
+                    self._context.report(f"{self._label()}: cannot reach the SA: {error}")
+                self.problem = str(error)
+                self._opened.set()
+                if trio.current_time() - started > 30:
+                    pauses = back_off(self._context.random, 0.1, 30)
+                await self._changed.wait_until(trio.current_time() + next(pauses))
+
+    def _open(self) -> Channel:
+        options = self._context.options
+        if self.transport == "verbs":
+            try:
+                depth = max(256, 2 * (options.sa_depth or 0))
+                return self._device.open_channel(self._port, self._pkey_index, depth)
+            except NotPermitted:
+                self._context.log.warning(
+                    "%s: without CAP_NET_RAW, reaching the SA through umad", self._label()
+                )
+                self.transport = "umad"
+        # A reply may come during any of the later tries, and a reload may lengthen those.
+        patience = max(30, options.timeout / 1000 * (options.retries + 1))
+        return self._device.open_mad_channel(self._port, self._pkey_index, patience)
+
+    async def _serve(
+        self,
+        channel: Channel,
+        reopened: Callable[[], None],
+        handle: Callable[[SaMad], Awaitable[None]],
+        leave: Callable[[], Awaitable[None]],
+    ) -> NoReturn:
+        self._outlet.channel, self.problem = channel, ""
+        self._opened.set()
+        try:
+            if self._has_opened:
+                reopened()
+            self._has_opened = True
+            while True:
+                await handle(await self.receive())
+        finally:
+            with trio.move_on_after(0.25) as leaving:
+                leaving.shield = True
+                await leave()
+            self._opened = trio.Event()
+            await self._outlet.close()

@@ -1,0 +1,1 @@
+"""Devices, ports and endpoints: their lifetimes and wiring."""

@@ -1,0 +1,329 @@
+"""Keeps the daemon's devices, ports and endpoints in step with the machine."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import NoReturn
+
+import attrs
+import trio
+
+from libacm.addresses import Address, printable
+
+from ..config.addresses import AddressLine, default_addresses
+from ..context import Context
+from ..fabric.interface import (
+    PARTITION_MASK,
+    Device,
+    DeviceInfo,
+    Fabric,
+    FabricError,
+    FabricUnavailable,
+    PortState,
+)
+from ..host import InterfaceAddress
+from ..retry import Signal, back_off
+from .endpoint import Endpoint
+from .port import Addresses, Port
+
+_JOIN_PATIENCE = 1.0
+
+
+@attrs.define(eq=False)
+class _Adapter:
+    """A device that is present. It is open only while it has InfiniBand ports."""
+
+    name: str
+    pauses: Iterator[float]
+    former_names: set[str] = attrs.Factory(set)
+    device: Device | None = None
+    ports: dict[int, Port] = attrs.Factory(dict)
+    port_count: int = 0
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    open_at: float = -math.inf
+    problem: str = ""
+
+
+class Devices:
+    def __init__(
+        self, context: Context, fabric: Fabric, hostname: str, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called whenever a request might now go to another endpoint."""
+        self._context = context
+        self._fabric = fabric
+        self._hostname = hostname
+        self._on_change = on_change
+        self._adapters: dict[Hashable, _Adapter] = {}
+        self._interface_addresses: list[InterfaceAddress] = []
+        self._look_again = Signal()
+        self._list_again_at = math.inf
+        self._lack = ""
+        self._absent: set[str] = set()
+        self.endpoints: list[Endpoint] = []
+
+    @property
+    def ports(self) -> list[Port]:
+        """In C's order: by device in reverse, then by port."""
+        adapters = reversed(self._adapters.values())
+        return [port for adapter in adapters for port in adapter.ports.values()]
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why each device that we cannot use is so, by its name."""
+        return {each.name: each.problem for each in self._adapters.values() if each.problem}
+
+    def read_interfaces(self) -> None:
+        found = self._context.host.interface_addresses()
+        if found != self._interface_addresses:
+            self._interface_addresses = found
+            self.arrange()
+
+    def arrange(self, *, changed: bool = False) -> None:
+        """Give every port the endpoints that the addresses call for."""
+        lines = self._address_lines()
+        for adapter in self._adapters.values():
+            for port in adapter.ports.values():
+                changed |= port.arrange(self._addresses_of(adapter, port, lines))
+        self.endpoints = [endpoint for port in self.ports for endpoint in port.endpoints]
+        if changed:
+            self._on_change()
+        self._say_what_is_missing()
+        self._say_which_lines_wait(lines)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
+        """Has started once the preloads are in and the groups have had a moment to be joined."""
+        self._interface_addresses = self._context.host.interface_addresses()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch_the_kernel)
+            self._scan(nursery)
+            nursery.start_soon(self._report_settled, task_status)
+            while True:
+                times = [adapter.open_at for adapter in self._adapters.values()]
+                await self._look_again.wait_until(min([*times, self._list_again_at]))
+                self._scan(nursery)
+        raise AssertionError("unreachable")
+
+    async def _report_settled(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.move_on_after(_JOIN_PATIENCE):
+            for endpoint in self.endpoints:
+                await endpoint.groups.tried.wait()
+        for port in self.ports:
+            await port.preloader.wait()
+        task_status.started()
+
+    async def _watch_the_kernel(self) -> NoReturn:
+        while True:
+            await self._context.host.wait_device_change()
+            self._look_again.set()
+
+    # Devices.
+
+    def _scan(self, nursery: trio.Nursery) -> None:
+        log = self._context.log
+        self._list_again_at = math.inf
+        try:
+            present = self._fabric.devices()
+        except FabricError as error:
+            self._list_again_at = trio.current_time() + 5
+            self._context.report(f"cannot list the devices: {error}")
+            present = [DeviceInfo(key, each.name) for key, each in self._adapters.items()]
+        before, self._adapters = self._adapters, {}
+        for info in present:
+            adapter = before.pop(info.key, None)
+            if adapter is None:
+                adapter = _Adapter(info.name, back_off(self._context.random, 0.2, 60))
+                log.info("device %s appeared", printable(info.name))
+            elif adapter.name != info.name:
+                log.info("device %s is now %s", printable(adapter.name), printable(info.name))
+                adapter.former_names.add(adapter.name.lower())
+                adapter.name = info.name
+                for port in adapter.ports.values():
+                    port.device_name = info.name
+            self._adapters[info.key] = adapter
+        for adapter in before.values():
+            log.info("device %s is gone", printable(adapter.name))
+            self._shut(adapter)
+        for info in present:
+            adapter = self._adapters[info.key]
+            # A device may be announced a moment before it can be opened.
+            if adapter.open_at <= trio.current_time() or (adapter.problem and not adapter.device):
+                self._open(adapter, info, nursery)
+        self.arrange(changed=True)
+
+    def _open(self, adapter: _Adapter, info: DeviceInfo, nursery: trio.Nursery) -> None:
+        device = None
+        try:
+            device = self._fabric.open(info)
+            numbers = range(1, device.port_count + 1)
+            states = {number: device.read_port(number) for number in numbers}
+        except FabricError as error:
+            if device:
+                device.close()
+            self._retry_later(adapter, str(error))
+            if isinstance(error, FabricUnavailable):
+                raise
+            return
+        adapter.open_at, adapter.problem, adapter.port_count = math.inf, "", device.port_count
+        for number, state in states.items():
+            if state:
+                adapter.ports[number] = Port(self._context, device, adapter.name, number)
+                adapter.ports[number].take_state(state)
+        if adapter.ports:
+            adapter.device, adapter.scope = device, trio.CancelScope()
+            nursery.start_soon(self._serve, adapter, device, adapter.scope)
+        else:
+            # Holding an Ethernet device open would only block its removal.
+            device.close()
+
+    def _shut(self, adapter: _Adapter) -> None:
+        ports, adapter.ports, adapter.device = adapter.ports, {}, None
+        adapter.scope.cancel()
+        for port in ports.values():
+            port.close()
+
+    def _retry_later(self, adapter: _Adapter, problem: str) -> None:
+        if problem != adapter.problem:
+            self._context.report(f"cannot use {printable(adapter.name)}: {problem}")
+        adapter.problem = problem
+        adapter.open_at = trio.current_time() + next(adapter.pauses)
+
+    async def _serve(self, adapter: _Adapter, device: Device, scope: trio.CancelScope) -> None:
+        problem = ""
+        try:
+            with scope:
+                async with trio.open_nursery() as nursery:
+                    for number in adapter.ports:
+                        nursery.start_soon(self._serve_port, adapter, device, number)
+                    try:
+                        while True:
+                            self._take_events(adapter, device, await device.wait_event())
+                    except FabricError as error:
+                        problem = str(error)
+                        self._shut(adapter)
+                        self.arrange(changed=True)
+        finally:
+            device.close()
+        if problem:
+            self._retry_later(adapter, problem)
+            self._look_again.set()
+
+    def _take_events(self, adapter: _Adapter, device: Device, numbers: frozenset[int]) -> None:
+        for number in sorted(numbers & adapter.ports.keys()):
+            adapter.ports[number].take_event(device.read_port(number) or PortState(active=False))
+        self.arrange(changed=True)
+
+    async def _serve_port(self, adapter: _Adapter, device: Device, number: int) -> None:
+        """A fault of ours on one port costs that port its cache, and the others nothing."""
+        while adapter.device is device:
+            port = adapter.ports[number]
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._look_for_the_sm, adapter, device, port)
+                    await port.run()
+            except Exception:
+                self._context.log.exception("%s: internal error; starting the port again", port)
+            if adapter.device is device:
+                fresh = adapter.ports[number] = Port(self._context, device, adapter.name, number)
+                state = port.state
+                port.close()
+                fresh.take_event(state)
+                self.arrange(changed=True)
+                await trio.sleep(0.5)
+
+    async def _look_for_the_sm(self, adapter: _Adapter, device: Device, port: Port) -> NoReturn:
+        """An SM that does not ask clients to register again may move with no event."""
+        while True:
+            await port.sa.timed_out.wait()
+            with contextlib.suppress(FabricError):  # `wait_event` tells of a device that fails
+                if device.read_port(port.number) != port.state:
+                    self._take_events(adapter, device, frozenset([port.number]))
+            await trio.sleep(1)
+
+    # Addresses.
+
+    def _address_lines(self) -> tuple[AddressLine, ...]:
+        if self._context.config.addresses is not None:
+            return self._context.config.addresses
+        adapters = self._adapters.values()
+        ports = [(each.name, number + 1) for each in adapters for number in range(each.port_count)]
+        active = [
+            (adapter.name, number)
+            for adapter in adapters
+            for number, port in adapter.ports.items()
+            if port.state.active
+        ]
+        return tuple(default_addresses(self._hostname, ports, active[0] if active else None))
+
+    def _lines_of(
+        self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
+    ) -> list[AddressLine]:
+        # A file may use a name from before a rename, unless another device has taken it.
+        taken = {other.name.lower() for other in self._adapters.values()}
+        names = (adapter.former_names - taken) | {adapter.name.lower()}
+        return [line for line in lines if line.device.lower() in names and line.port == port.number]
+
+    def _addresses_of(
+        self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
+    ) -> Addresses:
+        if not port.state.active:
+            return {}
+        default = port.state.pkeys[0] if port.state.pkeys else 0
+        listed = [
+            (line.pkey or default, line.address, line.text)
+            for line in self._lines_of(adapter, port, lines)
+        ]
+        in_file = {address for _, address, _ in listed}
+        guids = {gid.packed[8:] for gid in port.state.gids}
+        interfaces = [
+            (each.pkey, each.address, str(each.address))
+            for each in self._interface_addresses
+            if each.gid.packed[8:] in guids
+        ]
+        found: dict[int, dict[Address, str]] = collections.defaultdict(dict)
+        # C lists the interfaces' addresses first; those in the file too keep the file's order.
+        first = [each for each in interfaces if each[1] not in in_file]
+        for pkey, address, text in first + listed + interfaces:
+            found[pkey & PARTITION_MASK].setdefault(address, text)
+        return found
+
+    def _say_what_is_missing(self) -> None:
+        ports = self.ports
+        if self.endpoints:
+            lack = ""
+        elif not ports:
+            lack = "no InfiniBand device was found (is its driver loaded?); waiting for one"
+        elif not any(port.state.active for port in ports):
+            lack = "no InfiniBand port is active (cable, subnet manager?); waiting for one"
+        else:
+            lack = "no active port has an address; check the address file's devices and P_Keys"
+        if lack and lack != self._lack:
+            self._context.report(lack)
+        self._lack = lack
+
+    def _say_which_lines_wait(self, lines: tuple[AddressLine, ...]) -> None:
+        """While other addresses make endpoints, nothing else shows a mistyped device or P_Key."""
+        port_counts = {
+            name: math.inf if adapter.problem else adapter.port_count
+            for adapter in self._adapters.values()
+            for name in (*adapter.former_names, adapter.name.lower())
+        }
+        absent = {
+            f"{line.device} port {line.port}"
+            for line in lines
+            if port_counts and line.port > port_counts.get(line.device.lower(), 0)
+        }
+        absent.update(
+            f"P_Key {line.pkey:#06x} on {line.device} port {line.port}"
+            for adapter in self._adapters.values()
+            for port in adapter.ports.values()
+            for line in self._lines_of(adapter, port, lines)
+            if line.pkey and port.state.active and not port.is_member(line.pkey)
+        )
+        for what in sorted(absent - self._absent):
+            self._context.report(
+                f"the address file names {what}, which is not there; waiting for it"
+            )
+        self._absent = absent
