@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,14 @@ def wheel(pip, folder):
 
 def repository(pip, folder):
     return f"git+{PROJECT.as_uri()}"
+
+
+def test_the_wheel_holds_every_source_file_and_no_other(tmp_path):
+    folders = {"libacm": "libacm", "ibacm": "ibacm", "acme": "ib_acme", "etc": "ibacm/etc"}
+    names = run("git", "ls-files", *folders, ":!etc/packaging", cwd=PROJECT).splitlines()
+    expected = {"/".join([folders[top], *rest]) for top, *rest in (n.split("/") for n in names)}
+    with zipfile.ZipFile(wheel((sys.executable, "-m", "pip"), tmp_path)) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
 @pytest.fixture
