@@ -1,9 +1,9 @@
-"""The one tolerant reader under all four files: any usual encoding, line ending and comment."""
+"""Reads the lines of any configuration file, in UTF-8, -16 or -32, with any line ending."""
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import os
 import re
 import stat
@@ -19,11 +19,6 @@ MAX_PROBLEMS = 100
 
 _CHUNK_LENGTH = 1 << 16
 _QUOTED_LENGTH = 80
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _COMMENT = re.compile(r"(?:^|\s)#")
 # Byte-order marks (one for each file that was concatenated), zero-width spaces, DOS's end mark.
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
@@ -123,8 +118,9 @@ def read_chunks(path: str, max_size: int = MAX_FILE_SIZE) -> Iterator[str]:
             too_large = ConfigError(path, f"it is larger than {max_size >> 20} MiB")
             if status.st_size > max_size:
                 raise too_large
-            encoding = _encoding(raw.peek(4))
-            errors = "surrogateescape" if encoding == "utf-8" else "replace"
+            encoding = json.detect_encoding(raw.peek(4))
+            # Stray bytes in a path must survive, and only UTF-8 can carry them.
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
             text = io.TextIOWrapper(raw, encoding, errors)
             size = 0
             while chunk := text.read(_CHUNK_LENGTH):
@@ -149,16 +145,3 @@ def _open_without_waiting(path: str, flags: int) -> int:
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     os.set_blocking(descriptor, True)
     return descriptor
-
-
-def _encoding(start: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if start.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero halves of its ASCII characters.
-    zeros = [byte == 0 for byte in start[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    if zeros == [True, False, True, False]:
-        return "utf-16-be"
-    return "utf-8"

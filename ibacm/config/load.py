@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import attrs
 
 from .addresses import AddressLine, read_addresses
-from .hosts import HostLine, read_hosts
+from .hosts import read_hosts
 from .lines import ConfigError, Problem, Report, read_chunks
 from .options import Options, read_options
 from .routes import MAX_ROUTE_FILE_SIZE
@@ -23,7 +23,7 @@ class Config:
 
     options: Options = attrs.Factory(Options)
     addresses: tuple[AddressLine, ...] | None = None
-    hosts: Iterable[HostLine] = ()
+    hosts: dict[bytes, bytes] = attrs.Factory(dict)  # `Address.key` -> packed GID
     problems: tuple[Problem, ...] = ()
     files: tuple[str, ...] = ()
 
@@ -73,7 +73,7 @@ def load_config(
     if strict and options.route_preload != "none":
         # Each port reads its own block later; here it is enough that the file can be read.
         next(read_chunks(options.route_data_file, MAX_ROUTE_FILE_SIZE), None)
-    return Config(options, addresses, hosts or (), tuple(problems), tuple(files))
+    return Config(options, addresses, hosts or {}, tuple(problems), tuple(files))
 
 
 def obstacle_to_writing(options: Options, name: str) -> str | None:

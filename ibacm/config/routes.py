@@ -1,8 +1,8 @@
 """The route preload file, as OpenSM's dump_pr plug-in writes it.
 
 It has a block for each port, with a row for each LID: N squared lines, of which we need one
-block and the headers. Only headers hold a comma, so the reader leaps from comma to comma and
-splits nothing into lines but the block it wants.
+block and the headers. Only headers hold a comma, so the reader searches for commas, and splits
+only the wanted block into lines.
 
 The plug-in empties the file and writes it again, so a reader may get any prefix. That shows as
 rows whose LID has no header, as a block that stops early, or as a last line that is cut.
@@ -10,8 +10,11 @@ rows whose LID has no header, as a block that stops early, or as a last line tha
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+from array import array
+from itertools import compress
 
 import attrs
 
@@ -22,7 +25,8 @@ from .lines import ConfigError, Problem, Report, content, quoted, read_chunks
 MAX_ROUTE_FILE_SIZE = 64 << 30  # a full subnet of 49,151 LIDs makes 54 GiB
 
 _LAST_UNICAST_LID = 0xBFFF
-_MAX_KNOWN_ROWS = 100_000
+_LIDS = range(_LAST_UNICAST_LID + 1)
+_NO_ROUTE = 1  # in place of a row's parameters, which are always larger
 _LID = r"(0x[0-9a-f]{1,8}|[0-9]{1,8})"
 _NODE_TYPE = re.compile(r"channel|switch|router", re.IGNORECASE)
 _HEADER = re.compile(
@@ -30,24 +34,27 @@ _HEADER = re.compile(
     r"\s*(?:,|#|$)",
     re.IGNORECASE,
 )
+_ROW_START = re.compile(_LID + r"\s*:", re.IGNORECASE)
 _FIELD = r"\s*:\s*([0-9]{1,3})"
 _ROW = re.compile(rf"{_LID}(?:\s*:\s*unreachable|{_FIELD * 3})\s*(?:#.*)?", re.IGNORECASE)
-
-
-@attrs.frozen(weakref_slot=False)
-class RouteRow:
-    """The route to one port. `mtu` and `rate` are path-record codes."""
-
-    lid: int
-    guid: int
-    sl: int
-    mtu: int
-    rate: int
+# Lines exactly as the plug-in writes them take a shorter way, a run at a time.
+_PLAIN_HEADER = re.compile(
+    r"(Channel Adapter|Switch) 0x([0-9a-f]{16}), base LID ([0-9]{1,5}), .{0,200}\n"
+    r"(?:# LID  : SL : MTU : RATE\n)?(\n?)"
+)
+_PLAIN_ROWS = re.compile(r"(?:0x[0-9AB][0-9A-F]{3} :(?:[ :0-9]{1,40}| UNREACHABLE)\n)+")
 
 
 @attrs.frozen
 class RouteBlock:
-    rows: tuple[RouteRow, ...] = ()
+    """One port's routes as columns, sorted by base LID.
+
+    Each of `parameters` is `sl << 16 | mtu << 8 | rate`, in path-record codes.
+    """
+
+    lids: array[int] = attrs.Factory(lambda: array("H"))
+    guids: array[int] = attrs.Factory(lambda: array("Q"))
+    parameters: array[int] = attrs.Factory(lambda: array("I"))
     problems: tuple[Problem, ...] = ()
 
 
@@ -83,13 +90,14 @@ class _Reader:
         self._wanted = wanted
         self._count_lines = count_lines
         self._line = 0  # the number of the line last read
-        self._guids: dict[int, int | None] = {}  # by base LID; None if two ports claim it
-        self._adapter_lids: set[int] = set()
-        self._bad_headers = 0
+        # Tables indexed by LID take a tenth of the memory of dictionaries.
+        self._has_header = bytearray(len(_LIDS))
+        self._is_adapter = bytearray(len(_LIDS))
+        self._guids = array("Q", [0]) * len(_LIDS)  # 0 also if two ports claim the LID
+        self._routes = array("I", [0]) * len(_LIDS)  # 0 if the block has no row
+        self._headers = self._bad_headers = 0
         self._inside = False
         self._found = False
-        self._routes: dict[int, tuple[int, ...]] = {}  # by LID; empty if there is no route
-        self._known_rows: dict[str, tuple[int, tuple[int, ...]]] = {}  # blocks repeat each other
         self._closed = False  # by the blank line that the plug-in puts after each block
         self._unterminated = ""
 
@@ -107,12 +115,13 @@ class _Reader:
         except _Unusable as error:
             verdict = Problem(path, 0, f"{error}; routes will come from the SA")
             return RouteBlock(problems=(*self._report.problems, verdict))
-        rows = tuple(
-            RouteRow(lid, guid, *route)
-            for lid, route in self._routes.items()
-            if route and (guid := self._guids.get(lid))
+        usable = [route > _NO_ROUTE and guid > 0 for route, guid in zip(self._routes, self._guids)]
+        return RouteBlock(
+            array("H", compress(_LIDS, usable)),
+            array("Q", compress(self._guids, usable)),
+            array("I", compress(self._routes, usable)),
+            self._report.problems,
         )
-        return RouteBlock(rows, self._report.problems)
 
     def _scan(self, chunk: str) -> None:
         position = 0
@@ -125,49 +134,74 @@ class _Reader:
                 position = start
                 if comma < 0:
                     break
-            end = chunk.find("\n", position) + 1 or len(chunk)
-            self._line += 1
-            line = chunk[position:end].rstrip("\n")
-            self._closed = not line
-            self._take(line)
-            position = end
+            position = self._take_plain(chunk, position) or self._take_line(chunk, position)
         self._unterminated = chunk[chunk.rfind("\n") + 1 :]
 
-    def _take(self, line: str) -> None:
-        if self._inside and (row := self._known_rows.get(line)):
-            self._add_row(*row)
-            return
+    def _take_plain(self, chunk: str, position: int) -> int:
+        """Take a run of rows or of headers. Returns where it ends, or 0 if there is none."""
+        if self._inside and (rows := _PLAIN_ROWS.match(chunk, position)):
+            routes = self._routes
+            for line in rows[0].splitlines():
+                self._line += 1
+                lid, route = int(line[:6], 16), _plain_route(line[6:])
+                if lid and route and not routes[lid]:
+                    routes[lid] = route
+                else:
+                    self._take_row(line.strip())
+            self._closed = False
+            return rows.end()
+        end = 0
+        while header := _PLAIN_HEADER.match(chunk, end or position):
+            kind, guid, digits, blank_line = header.groups()
+            if (lid := int(digits)) > _LAST_UNICAST_LID:
+                break
+            self._line += 1
+            self._add_port(int(guid, 16), lid, kind != "Switch")
+            if self._count_lines:
+                self._line += header[0].count("\n") - 1
+            self._closed, end = bool(blank_line), header.end()
+        return end
+
+    def _take_line(self, chunk: str, position: int) -> int:
+        """Take one line of any form. Returns where it ends."""
+        end = chunk.find("\n", position) + 1 or len(chunk)
+        line = chunk[position:end].rstrip("\n")
+        self._line += 1
+        self._closed = not line
         text = content(line, self._line, self._report)
-        if not text:
-            return
         if _NODE_TYPE.match(text):
             self._take_header(text)
-        elif self._inside:
-            self._take_row(line, text)
-        elif not self._guids and not self._bad_headers:
+        elif text and self._inside:
+            self._take_row(text)
+        elif text and not self._headers and not self._bad_headers:
             self._report.add(self._line, f"expected a port's header, not {quoted(text)}; ignored")
+        return end
 
     def _take_header(self, text: str) -> None:
-        self._inside = False
         header = _HEADER.match(text)
-        if not header or (lid := _number(header[3])) > _LAST_UNICAST_LID:
-            self._bad_headers += 1
-            self._report.add(
-                self._line,
-                f"expected 'Channel Adapter GUID, base LID N', not {quoted(text)}; block ignored",
-            )
+        if header and (lid := _number(header[3])) <= _LAST_UNICAST_LID:
+            self._add_port(int(header[2], 16), lid, header[1][0] in "Cc")
             return
-        guid = int(header[2], 16)
-        if lid and self._guids.setdefault(lid, guid) != guid:
-            self._guids[lid] = None
-            self._report.add(self._line, f"two ports have LID {lid}; routes to it are ignored")
-        if header[1][0] in "Cc":
-            self._adapter_lids.add(lid)
-        if self._wanted in (None, (guid, lid)):
-            self._inside = self._found = True
-            self._routes = {}
+        self._inside = False
+        self._bad_headers += 1
+        self._report.add(
+            self._line,
+            f"expected 'Channel Adapter GUID, base LID N', not {quoted(text)}; block ignored",
+        )
 
-    def _take_row(self, line: str, text: str) -> None:
+    def _add_port(self, guid: int, lid: int, is_adapter: bool) -> None:
+        self._headers += 1
+        if lid and not self._has_header[lid]:
+            self._has_header[lid], self._is_adapter[lid], self._guids[lid] = True, is_adapter, guid
+        elif lid and self._guids[lid] != guid:
+            self._guids[lid] = 0
+            self._report.add(self._line, f"two ports have LID {lid}; routes to it are ignored")
+        self._inside = self._wanted is None or self._wanted == (guid, lid)
+        if self._inside:
+            self._found = True
+            self._routes = array("I", [0]) * len(_LIDS)
+
+    def _take_row(self, text: str) -> None:
         try:
             lid, route = _parse_row(text)
         except ValueError as error:
@@ -176,17 +210,13 @@ class _Reader:
             if "base lid" in text.lower():
                 self._inside = False
                 self._bad_headers += 1
-            elif row := re.match(_LID + r"\s*:", text, re.IGNORECASE):
-                self._routes.setdefault(_number(row[1]), ())
+            elif (row := _ROW_START.match(text)) and (lid := _number(row[1])) in _LIDS:
+                self._routes[lid] = self._routes[lid] or _NO_ROUTE
             return
-        if not self._wanted and len(self._known_rows) < _MAX_KNOWN_ROWS:
-            self._known_rows[line] = lid, route
-        self._add_row(lid, route)
-
-    def _add_row(self, lid: int, route: tuple[int, ...]) -> None:
-        if self._routes.setdefault(lid, route) != route:
-            self._routes[lid] = ()
+        if self._routes[lid] not in (0, route):
+            route = _NO_ROUTE
             self._report.add(self._line, f"LID {lid} has two different rows; both are ignored")
+        self._routes[lid] = route
 
     def _check_ending(self) -> None:
         last = content(self._unterminated, 0, Report(""))
@@ -195,7 +225,7 @@ class _Reader:
             raise _Unusable("half-written: its last line is cut short")
         if self._closed or not self._inside:
             return
-        if max(self._routes, default=0) < max(self._adapter_lids, default=0):
+        if max(compress(_LIDS, self._routes), default=0) < self._is_adapter.rfind(True):
             raise _Unusable("half-written: its last block stops early")
         # Rate codes have up to two digits, and the plug-in pads them.
         if re.search(r":\s*[12]$", self._unterminated):
@@ -204,20 +234,20 @@ class _Reader:
     def _check_found(self) -> None:
         if self._found:
             return
-        if not self._wanted or not self._guids:
+        if not self._wanted or not self._headers:
             raise _Unusable("half-written, or not a route file: it has no block")
         guid, lid = self._wanted
-        for listed_lid, listed_guid in self._guids.items():
-            if listed_guid == guid:
-                raise _Unusable(f"out of date: port {guid:#018x} has LID {lid}, not {listed_lid}")
+        if guid in self._guids:
+            listed = self._guids.index(guid)
+            raise _Unusable(f"out of date: port {guid:#018x} has LID {lid}, not {listed}")
         raise _Unusable(f"half-written or out of date: no block for port {guid:#018x}, LID {lid}")
 
     def _check_headers(self) -> None:
-        span = self._lids_per_port()
+        span, has_header = self._lids_per_port(), self._has_header
         orphans = [
             lid
-            for lid, route in self._routes.items()
-            if route and lid not in self._guids and lid - lid % span not in self._guids
+            for lid, route in enumerate(self._routes)
+            if not has_header[lid] and route > _NO_ROUTE and not has_header[lid - lid % span]
         ]
         if len(orphans) > self._bad_headers * span:
             raise _Unusable(f"half-written: LID {orphans[0]} has a row but no block")
@@ -227,14 +257,23 @@ class _Reader:
 
         The file does not give the LMC, so this guess only excuses such rows and never uses them.
         """
-        bases = self._adapter_lids
+        bases = array("H", compress(_LIDS, self._is_adapter))
         for span in 128, 64, 32, 16, 8, 4, 2:
-            if bases and all(lid % span == 0 and lid + span - 1 in self._routes for lid in bases):
+            if bases and all(lid % span == 0 and self._routes[lid + span - 1] for lid in bases):
                 return span
         return 1
 
 
-def _parse_row(text: str) -> tuple[int, tuple[int, ...]]:
+@functools.lru_cache(maxsize=256)  # a subnet has few distinct routes
+def _plain_route(after_lid: str) -> int:
+    """The parameters in the rest of a row, or 0 if they are bad."""
+    try:
+        return _parse_row("1" + after_lid)[1]
+    except ValueError:
+        return 0
+
+
+def _parse_row(text: str) -> tuple[int, int]:
     row = _ROW.fullmatch(text)
     if not row:
         raise ValueError(f"expected 'LID : SL : MTU : RATE', not {quoted(text)}")
@@ -242,7 +281,7 @@ def _parse_row(text: str) -> tuple[int, tuple[int, ...]]:
     if not 0 < lid <= _LAST_UNICAST_LID:
         raise ValueError(f"{row[1]} is not a unicast LID")
     if row[2] is None:
-        return lid, ()
+        return lid, _NO_ROUTE
     sl, mtu, rate = int(row[2]), int(row[3]), int(row[4])
     for name, value, valid in (
         ("SL", sl, range(16)),
@@ -251,7 +290,7 @@ def _parse_row(text: str) -> tuple[int, tuple[int, ...]]:
     ):
         if value not in valid:
             raise ValueError(f"the {name} cannot be {value} (valid: {min(valid)} to {max(valid)})")
-    return lid, (sl, mtu, rate)
+    return lid, sl << 16 | mtu << 8 | rate
 
 
 def _number(text: str) -> int:

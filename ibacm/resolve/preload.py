@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import trio
 
 from libacm.addresses import Address, AddressType, Gid
 
-from ..config.hosts import HostLine
-from ..config.routes import RouteRow, read_routes
+from ..config.routes import read_routes
 from ..context import Context
 from ..fabric.interface import PortState
 from ..retry import Signal
@@ -22,6 +21,24 @@ from .destination import NEVER, Destination, Origin
 
 _Line = TypeVar("_Line")
 _SLICE = 200
+
+
+class HostLine(NamedTuple):
+    address: Address
+    gid: Gid
+
+
+class RouteRow(NamedTuple):
+    lid: int
+    guid: int
+    sl: int
+    mtu: int
+    rate: int
+
+
+def _lines(hosts: dict[bytes, bytes]) -> Iterable[HostLine]:
+    for key, gid in hosts.items():
+        yield HostLine(Address(AddressType(key[0]), key[1:]), Gid(gid))
 
 
 class Preloader:
@@ -94,7 +111,7 @@ class Preloader:
                 lambda into, row: _load_route(into, row, self._is_trusted),
                 lambda entry: entry.is_port_address and entry.route_origin is Origin.PRELOADED,
             )
-            await _replace_hosts(endpoint, self._hosts, earlier_hosts)
+            await _replace_hosts(endpoint, _lines(self._hosts), _lines(earlier_hosts))
             endpoint.cache.has_outdated_a_file = False
 
     async def _read_routes(self, port: PortState) -> Sequence[RouteRow]:
@@ -108,11 +125,12 @@ class Preloader:
         )
         for problem in block.problems:
             self._context.report(str(problem))
-        self._context.log.info("preloading %d routes from LID %d", len(block.rows), port.lid)
+        self._context.log.info("preloading %d routes from LID %d", len(block.lids), port.lid)
         if is_reloading and version != self._file_version and events == self._events:
             self._is_trusted = True
         self._file_version = version
-        return block.rows
+        rows = zip(block.lids, block.guids, block.parameters)
+        return [RouteRow(lid, guid, *route.to_bytes(3, "big")) for lid, guid, route in rows]
 
 
 def _version_of(path: str) -> object:

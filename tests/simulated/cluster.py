@@ -78,6 +78,11 @@ class Pending:
         return PATH_RECORD.decode(self.answers[0].path)
 
 
+def packed_hosts(hosts):
+    """`Config.hosts` from a mapping of name or IP to `Gid`."""
+    return {Address.of(name).key: gid.packed for name, gid in dict(hosts).items()}
+
+
 class Node:
     """A machine, and the daemon on it if one runs."""
 
@@ -112,7 +117,7 @@ class Node:
     async def start(self, *, addresses=True, hosts=(), limits=None, sockets=None, **options):
         """`addresses` are address lines, None for no file, or True for the machine's own."""
         lines = self.machine.address_lines if addresses is True else addresses
-        config = Config(Options(**options), lines, tuple(hosts))
+        config = Config(Options(**options), lines, packed_hosts(hosts))
         random = Random(self.cluster.subnet.random.random())
         machine = self.machine
         self.daemon = Daemon(
@@ -134,6 +139,8 @@ class Node:
 
     async def reload(self, **changes):
         """Change fields of the configuration. Returns the options that need a restart."""
+        if "hosts" in changes:
+            changes["hosts"] = packed_hosts(changes["hosts"])
         return await self.daemon.reconfigure(attrs.evolve(self.daemon.context.config, **changes))
 
     def change(self, **changes):

@@ -4,7 +4,6 @@ import attrs
 import pytest
 import trio
 
-from ibacm.config.hosts import HostLine
 from ibacm.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
@@ -12,7 +11,7 @@ from libacm.wire import Status
 from tests.simulated.cluster import named
 
 GID2 = Gid("fe80::200:0:0:201")
-HOSTS = [HostLine(Address.of("host2"), GID2)]
+HOSTS = {"host2": GID2}
 VIP = "192.0.2.99"
 
 

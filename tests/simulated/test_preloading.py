@@ -7,16 +7,15 @@ import attrs
 import pytest
 import trio
 
-from ibacm.config.hosts import HostLine
 from ibacm.resolve.destination import Destination
-from libacm.addresses import Address, Gid
+from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
 from tests.simulated.cluster import is_address_request, named
 
 GID2 = Gid("fe80::200:0:0:201")
 GID3 = Gid("fe80::200:0:0:301")
-HOSTS = [HostLine(Address.of(name), GID2) for name in ("host2", "192.0.2.2")]
+HOSTS = {"host2": GID2, "192.0.2.2": GID2}
 FORMS = ["host2", "192.0.2.2", GID2]
 
 
@@ -122,13 +121,13 @@ async def test_a_reload_trusts_a_new_file_and_drops_what_is_no_longer_listed(
     host1.change()
     await trio.sleep(1)
     write_routes(routes, [11, 40], sl=10)
-    await host1.reload(hosts=HOSTS[:1])
+    await host1.reload(hosts={"host2": GID2})
     assert {host1.ask(form).path.dlid for form in ("host2", GID2, 40)} == {40}
     assert [host1.ask(form, nodelay=True).status for form in ("192.0.2.2", 12)] == [3, 3]
 
 
 def store_at(gid):
-    return [HostLine(Address.of("store"), gid)]
+    return {"store": gid}
 
 
 async def hear_of_store_on_host2(cluster, hosts, **options):
@@ -162,7 +161,7 @@ async def test_a_new_hosts_line_replaces_what_was_heard_unless_a_peer_objects(
 async def test_an_old_hosts_line_does_not_undo_what_was_heard(autojump_clock, cluster):
     host1, host2 = await hear_of_store_on_host2(cluster, store_at(GID3))
     await host2.stop()
-    await host1.reload(hosts=store_at(GID3) + HOSTS)
+    await host1.reload(hosts=store_at(GID3) | HOSTS)
     assert host1.ask("store").path.dlid == 12
 
 
@@ -213,7 +212,7 @@ async def test_where_the_route_file_differs_from_the_sa_that_is_asked_again(
 
 
 async def test_preloaded_entries_do_not_expire_together(autojump_clock, cluster):
-    hosts = [HostLine(Address.of(f"node{number}"), GID2) for number in range(200)]
+    hosts = {f"node{number}": GID2 for number in range(200)}
     host1 = await cluster.add().start(hosts=hosts, addr_timeout=100)
     entries = [entry for entry in host1.endpoints[0].cache if not entry.is_local]
     minutes = [int(entry.address_expires // 60) for entry in entries]

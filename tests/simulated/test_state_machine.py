@@ -15,7 +15,6 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from ibacm.config.hosts import HostLine
 from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import SA_MAD, Attribute
@@ -58,7 +57,7 @@ class World:
             for node in self.nodes:
                 node.machine.neighbours = ips
         if self.options.pop("has_hosts_file"):
-            self.options["hosts"] = [HostLine(Address.of("host2"), self.nodes[1].gid)]
+            self.options["hosts"] = {"host2": self.nodes[1].gid}
         self.roamer = self.nodes[0]  # it has the name "roaming"
         self.past_roamers = {self.roamer.gid}
         self.past_places = {(node.gid, node.lid) for node in self.nodes}

@@ -12,7 +12,6 @@ from ibacm.admin.protocol import Command, Request, Row, address_of
 from ibacm.admin.scrapes import serve_scrapes
 from ibacm.admin.server import serve_control
 from ibacm.admin.status import Subject, name_of
-from ibacm.config.hosts import HostLine
 from ibacm.daemon import Sockets
 from libacm.addresses import Address, Gid
 
@@ -28,10 +27,7 @@ class Ran(NamedTuple):
 
 
 def preloaded(count):
-    return [
-        HostLine(Address.name(f"node{number}"), Gid(f"fe80::1:{number:x}"))
-        for number in range(count)
-    ]
+    return {f"node{number}": Gid(f"fe80::1:{number:x}") for number in range(count)}
 
 
 async def read_all(stream):

@@ -7,7 +7,6 @@ import trio.testing
 
 from ibacm.admin import entries
 from ibacm.admin.protocol import Command, Request
-from ibacm.config.hosts import HostLine
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from tests.simulated.cluster import named
@@ -17,7 +16,7 @@ from tests.simulated.operate.desk import preloaded, read_all
 async def test_each_origin_is_named(desk, mock_clock):
     first, asked, overheard, silent, listed = (desk.cluster.add() for _ in range(5))
     first.machine.neighbours[Address.of("192.0.2.4")] = silent.gid
-    host = await desk.open(first, hosts=[HostLine(Address.name("listed"), listed.gid)])
+    host = await desk.open(first, hosts={"listed": listed.gid})
     await asked.start()
     await overheard.start()
     await host.path("host2")

@@ -13,10 +13,8 @@ from ib_acme import cli
 from ib_acme.commands import warm
 from ib_acme.doctor.path import differences
 from ibacm import __version__
-from ibacm.config.hosts import HostLine
 from ibacm.limits import Limits
 from libacm import connection
-from libacm.addresses import Address
 from libacm.path import PathRecord
 from tests.simulated.cluster import named
 from tests.simulated.operate.desk import preloaded
@@ -228,7 +226,7 @@ async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_cl
 
 async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, mock_clock, name_service):
     gone = [desk.cluster.add() for _ in range(7)][-3:]
-    hosts = [HostLine(Address.name(node.name), node.gid) for node in gone]
+    hosts = {node.name: node.gid for node in gone}
     await desk.open(desk.cluster.nodes[0], hosts=hosts)
     for node in desk.cluster.nodes[1:3]:
         await node.start()
@@ -247,7 +245,7 @@ async def test_warm_asks_as_jobs_will_and_folds_the_failures(desk, mock_clock, n
 
 async def test_warm_is_paced_and_shows_progress(desk, mock_clock, monkeypatch):
     first, *others = (desk.cluster.add() for _ in range(400))
-    host = await desk.open(first, hosts=[HostLine(Address.name(n.name), n.gid) for n in others])
+    host = await desk.open(first, hosts={n.name: n.gid for n in others})
     desk.cluster.subnet.delay, mock_clock.rate = lambda: 0.001, 1
     under_way = []
     desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))

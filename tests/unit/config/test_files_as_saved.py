@@ -23,7 +23,7 @@ def through(reader):
 
 def routes(path):
     block = read_routes(str(path), 0xA1, 11)
-    return block.rows, block.problems
+    return (block.lids, block.guids, block.parameters), block.problems
 
 
 FILES = {
@@ -33,7 +33,7 @@ FILES = {
         "7 0 1 default\n192.0.2.1 0 2 0x80ab\n",
     ),
     "hosts": (
-        through(lambda report: tuple(read_hosts(report))),
+        through(read_hosts),
         "host2 fe80::200:0:0:a01\n2001:db8::b fe80::200:0:0:b01\n",
     ),
     "routes": (
@@ -62,6 +62,10 @@ SAVED = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16-le unmarked": lambda text: text.encode("utf-16-le"),
     "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32-le unmarked": lambda text: text.encode("utf-32-le"),
+    "utf-32-be unmarked": lambda text: text.encode("utf-32-be"),
+    "mark and a stray byte": lambda text: b"\xef\xbb\xbf# caf\xe9\n" + text.encode(),
+    "utf-16 cut in a comment": lambda text: (text + "# end").encode("utf-16")[:-1],
     "utf-32": lambda text: text.encode("utf-32"),
 }
 

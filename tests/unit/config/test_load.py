@@ -1,9 +1,10 @@
 """The address and hosts files, and what becomes of files that cannot be read."""
 
+import os
+
 import pytest
 
 from ibacm.config.addresses import default_addresses
-from ibacm.config.hosts import HostLine
 from ibacm.config.lines import ConfigError
 from ibacm.config.load import Config, load_config
 from libacm.addresses import Address, Gid
@@ -72,14 +73,14 @@ def test_a_bad_address_line_costs_only_itself(load, line, cause):
 )
 def test_a_bad_hosts_line_costs_only_itself(load, line, cause):
     config = load(opts=PRELOAD, hosts=f"192.0.2.3 FE80::C 3 x\na fe80::9\n{line}\n")
-    assert next(iter(config.hosts)) == HostLine(Address.of("192.0.2.3"), Gid("fe80::c"))
+    assert config.hosts[Address.of("192.0.2.3").key] == Gid("fe80::c").packed
     assert len(config.hosts) == 2
     [problem] = map(str, config.problems)
     assert problem.startswith("hosts:3: ") and cause in problem
 
 
 def test_hosts_are_read_only_when_asked_for(load):
-    assert load(opts="addr_data_file hosts", hosts="a fe80::1").hosts == ()
+    assert load(opts="addr_data_file hosts", hosts="a fe80::1").hosts == {}
 
 
 def test_default_addresses():
@@ -119,3 +120,17 @@ def test_a_strict_load_needs_the_route_file(load):
     with pytest.raises(ConfigError, match=r"^routes:0: "):
         load(strict=True, opts="route_preload opensm_full_v1\nroute_data_file routes")
     assert load(strict=True, routes="").problems == ()
+
+
+def test_480_000_hosts_with_the_longest_names_load_whole(load):
+    lines = (f"n{number:063} fe80::1:{number % 48_000:x}\n" for number in range(480_000))
+    config = load(opts=PRELOAD, hosts="".join(lines))
+    assert (len(config.hosts), config.problems) == (480_000, ())
+    assert config.hosts[Address.of(f"n{479_999:063}").key] == Gid("fe80::1:bb7f").packed
+    assert len(set(map(id, config.hosts.values()))) == 48_000
+
+
+def test_a_hosts_file_past_its_limit_is_a_problem(load):
+    load(opts=PRELOAD, hosts="")
+    os.truncate("hosts", (128 << 20) + 1)
+    assert list(map(str, load().problems)) == ["hosts:0: cannot be read: it is larger than 128 MiB"]
