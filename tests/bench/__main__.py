@@ -13,21 +13,26 @@ from pathlib import Path
 from tests.lab.driver import PROJECT
 
 from .daemons import WrongAnswer
-from .figures import Curve, Growth, Line, table
+from .figures import Curve, tables
 from .rows import ROWS
 from .stage import FULL, QUICK, open_stage
+
+
+def summary(row):
+    return row.__doc__.partition("\n")[0]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="python -m tests.bench",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:10} {row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:10} {summary(row)}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--only", action="append", choices=ROWS, metavar="ROW", help="may be given several times")
     add("--quick", action="store_true", help="one short round at small sizes, with no verdicts")
+    add("--figures", type=Path, metavar="FILE", help="save the tables without targets or verdicts")
     add("--plot", type=Path, metavar="FILE", help="draw the row `clients` as an SVG or a PNG")
     arguments = parser.parse_args()
     if arguments.plot and "clients" not in (arguments.only or ROWS):
@@ -50,7 +55,8 @@ def main():
     arguments = parse_arguments()
     for package in "libacm", "ibacm", "acme":
         compileall.compile_dir(PROJECT / package, quiet=1)  # as an installation would be
-    print(describe_machine(), flush=True)
+    machine = describe_machine()
+    print(machine, flush=True)
     results, has_failed = [], False
     with open_stage(QUICK if arguments.quick else FULL) as stage:
         for name in arguments.only or ROWS:
@@ -61,9 +67,9 @@ def main():
                 print(f"{name} FAILED: {error}", file=sys.stderr)
                 has_failed = True
             print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
-    for kind in Line, Growth:
-        if found := [each for each in results if isinstance(each, kind)]:
-            print(f"\n{table(found, judged=not arguments.quick)}")
+    print(f"\n{tables(results, judged=not arguments.quick)}")
+    if arguments.figures:
+        arguments.figures.write_text(f"{machine}\n\n{tables(results, judged=False)}\n")
     if arguments.plot:
         from .plot import draw
 

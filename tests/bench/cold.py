@@ -1,45 +1,50 @@
 """The rows about lookups that go to the fabric."""
 
+import contextlib
+
 import libacm
-from tests.lab.driver import lid_of
+from acme.control import Control
+from ibacm.admin.protocol import Command
+from tests.lab.driver import C_IBACM, OUR_IBACM, Lab
 from tests.lab.observe import Wire
 from tests.waiting import wait_for
 
 from . import subnet
-from .daemons import require
+from .daemons import Daemon, require
 from .figures import COUNT, MEGABYTES, MILLISECONDS, Growth, Line, Target, limit
 from .stage import columns, open_stage
 
-_HAMMERED_LOOKUPS = 10
+_LOOKUPS_UNDER_LOAD = 10
 
 
 def _peer_names(stage, count):
-    """Give the peer so many names."""
+    """Give the peer so many names. It is a C daemon, so it announces none of them."""
     names = [f"cold{number}" for number in range(count)]
     stage.peer.keep(addresses="".join(f"{name} ibsim0 1 default\n" for name in names))
     return names
 
 
-def _start_cold(stage, daemon, options=""):
-    """One lookup of the peer's own name shows that both have joined the multicast group."""
+def _start_cold(daemon, peer, options=""):
+    """One lookup of the peer's IP address shows that both have joined the multicast group."""
 
     def has_joined():
         try:
             with libacm.connect(daemon.socket) as acm:
-                return acm.resolve(stage.peer.host, daemon.host)
+                return acm.resolve(peer.ip, daemon.ip)
         except libacm.AcmError:
             return False
 
-    daemon.start(options)
+    # Our announcements would start at a random time, and be counted among the lookups' MADs.
+    daemon.start(f"announce no\n{options}")
     wait_for(has_joined, what=f"{daemon} to join")
 
 
-def hammered(stage):
+def under_load(stage):
     """Cold lookups by name while 64 clients hit the cache."""
-    names, hot = _peer_names(stage, _HAMMERED_LOOKUPS), stage.destinations()
+    names, hot = _peer_names(stage, _LOOKUPS_UNDER_LOAD), stage.destinations()
 
     def slowest(daemon):
-        _start_cold(stage, daemon, subnet.preload_options(stage.lab, daemon.host, len(hot)))
+        _start_cold(daemon, stage.peer, subnet.preload_options(stage.lab, daemon.host, len(hot)))
         with daemon.begin_load(64, 600, hot, source=daemon.host) as generator:
             try:
                 with libacm.connect(daemon.socket) as acm:
@@ -57,51 +62,73 @@ def hammered(stage):
 
 def by_name(stage):
     """200 cold lookups at once, of the names of one peer."""
+    names = _peer_names(stage, _burst_size(stage))
+    form = "by name, of one peer"
+    yield from _burst(stage, stage.both, stage.peer, form, names, Target(at_most=1.5), ports=1)
+
+
+def peers(stage):
+    """200 cold lookups at once, of the names of 200 peers."""
     count = _burst_size(stage)
-    names = _peer_names(stage, count)
-    yield from _burst(stage, "by name", count, lambda daemon: (names, daemon.host))
+    names = [*(f"host{number}" for number in range(2, count + 1)), "sm"]
+    with Lab("--hosts", str(count)) as lab, contextlib.ExitStack() as cleanup:
+        # The lab has no host to spare, so both daemons take turns on one.
+        both = [Daemon(lab, "host1", program) for program in (OUR_IBACM, C_IBACM)]
+        owners = [Daemon(lab, name, C_IBACM) for name in names]
+        for daemon in *both, *owners:
+            cleanup.callback(daemon.stop)
+        for owner in owners:
+            owner.start()
+        lab.wait_for_joins()
+        form, target = f"by name, of {count} peers", Target(at_most=1.5)
+        # The lab copies each request to every peer, so a round is slow.
+        yield from _burst(stage.fewer_rounds(3), both, owners[0], form, names, target)
 
 
 def by_lid(stage):
-    """200 cold lookups at once, in a lab of 200 hosts."""
+    """200 cold lookups at once, of the LIDs of 200 ports."""
     count = _burst_size(stage)
-    with open_stage(stage.effort, hosts=count) as large:
+    lids = [f"lid:{subnet.passive_lid(number)}" for number in range(count)]
+    with open_stage(stage.effort, passive=count) as large:
         large.peer.start()
-        yield from _burst(large, "by LID", count, lambda daemon: (_other_lids(daemon, count), None))
+        yield from _burst(large, large.both, large.peer, "by LID", lids, Target(at_most=2))
 
 
 def _burst_size(stage):
     return max(10, stage.effort.size(200))
 
 
-def _other_lids(daemon, hosts):
-    """The subnet manager's stands in for the daemon's own."""
-    lids = [lid_of(f"host{number}") for number in range(1, hosts + 1)]
-    return [f"lid:{1 if lid == lid_of(daemon.host) else lid}" for lid in lids]
+def _burst(stage, both, peer, form, destinations, target, ports=None):
+    """`ports` is how many ports the destinations lead to, if not one each."""
+    lab, count, are_names = peer.lab, len(destinations), ":" not in destinations[0]
 
-
-def _burst(stage, form, count, requests_of):
     def measure(case):
         daemon, size = case
-        destinations, source = requests_of(daemon)
-        _start_cold(stage, daemon)
-        stage.lab.folder.joinpath("trace.jsonl").write_text("")
-        packets = Wire(stage.lab)
+        _start_cold(daemon, peer)
+        if daemon is both[0]:
+            # Ours would reuse the route to that peer for all its names.
+            Control.find(daemon.socket, timeout=60).ask(Command.FLUSH)
+        lab.folder.joinpath("trace.jsonl").write_text("")
+        packets, source = Wire(lab), daemon.host if are_names else None
         seconds = daemon.ask_once(size, destinations[:size], source=source)["seconds"]
-        mads, memory = len(packets.sent(daemon.host)), daemon.memory()
-        require(mads >= size, f"{daemon} sent {mads} MADs, so not all {size} lookups were cold")
+        requests, queries = (
+            len(packets.sent(daemon.host, kind)) for kind in ("address request", "path query")
+        )
+        is_cold = requests >= size * are_names and queries >= (ports or size)
+        require(is_cold, f"{daemon} sent {requests} requests and {queries} queries for {size}")
+        memory = daemon.memory()
         daemon.stop()
-        return seconds, mads, memory
+        return seconds, queries, memory
 
-    for daemon in stage.both:
+    for daemon in both:
         daemon.stop()  # or it would spend time on the other's multicast
-    cases = (stage.ours, count), (stage.c, count), (stage.ours, count // 10)
+    cases = (both[0], count), (both[1], count), (both[0], count // 10)
     ours, c, tenth = (
         columns(rounds, MILLISECONDS, COUNT, MEGABYTES)
         for rounds in stage.alternate(measure, *cases)
     )
     work = f"{count} cold lookups at once, {form}"
-    yield Line(work, ours[0], Target(at_most=2), c[0])
-    yield Line("The MADs sent for them", ours[1], Target(at_most=1), c[1])
+    yield Line(work, ours[0], target, c[0])
+    yield Line("The SA queries sent for them", ours[1], limit(ports or count), c[1])
     yield Growth(work, "time", tenth[0], ours[0])
     yield Growth(work, "memory", tenth[2], ours[2])

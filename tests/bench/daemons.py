@@ -1,6 +1,8 @@
 """A daemon under measurement, on its own host of the lab."""
 
+import contextlib
 import json
+import os
 import re
 import subprocess
 import time
@@ -15,10 +17,11 @@ from .load import load_command
 PORT = 6125
 # The lab turns logging up, which would cost the C daemon a line for many requests.
 _DEFAULTS = "log_level 0\n"
-_PATIENCE = 120
+_TIMEOUT = 120
 # The empty line says that the lab's own start-up is over. SIGPIPE is ignored as under systemd,
 # or the C daemon would die of the first client that leaves before its answer.
 _LAUNCH = 'trap "" PIPE; echo; exec "$0" -P >/var/log/console.log 2>&1'
+_DAEMON_CORE, _GENERATOR_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
 class WrongAnswer(Exception):
@@ -41,6 +44,10 @@ class Daemon:
 
     def __str__(self):
         return f"{self._program} on {self.host}"
+
+    @property
+    def ip(self):
+        return f"192.0.2.{254 if self.host == 'sm' else self.host.removeprefix('host')}"
 
     def start(self, options="", addresses="", until=None):
         """Start afresh. Returns the seconds from exec until it resolves `until`, or itself."""
@@ -72,7 +79,7 @@ class Daemon:
             self.lab.path(self.host, "run/ibacm-tcp.port").unlink(missing_ok=True)
 
     def _wait_until(self, condition):
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not condition():
             if not is_running(self._process.pid) or time.monotonic() > deadline:
                 logs = self.lab.log(self.host)[-2000:] + self.lab.log(self.host, "console.log")
@@ -89,12 +96,12 @@ class Daemon:
 
     # Load.
 
-    def begin_load(self, clients, seconds, destinations, **options):
+    def begin_load(self, clients, seconds, destinations, wrapper=(), **options):
         """Start the generator on the daemon's host, without the lab's soft adapter."""
         listed = self.lab.path(self.host, f"destinations-{clients}")
         listed.write_text("\n".join(destinations))
         command = load_command(self.service, clients, seconds, f"@{listed}", **options)
-        command = "env", "-u", "LD_PRELOAD", *command
+        command = "env", "-u", "LD_PRELOAD", *wrapper, *command
         return self.lab.popen(self.host, *command, stdout=subprocess.PIPE)
 
     def end_load(self, generator):
@@ -105,16 +112,20 @@ class Daemon:
 
     def ask_once(self, clients, destinations, **options):
         """The generator's report on one request for each destination."""
-        generator = self.begin_load(clients, _PATIENCE, destinations, once=True, **options)
+        generator = self.begin_load(clients, _TIMEOUT, destinations, once=True, **options)
         report = self.end_load(generator)
         require(report["answered"] == len(destinations), f"{self} left some unanswered: {report}")
         return report
 
     def hammer(self, clients, seconds, destinations, **options):
-        """The generator's report. Every client must be served, and every answer be a hit."""
-        before = self._counters()
-        generator = self.begin_load(clients, seconds, destinations, to_all=True, **options)
-        report = self.end_load(generator)
+        """The generator's report. Every client must be served, and every answer be a hit.
+
+        The daemon and the generator each have a core, or the scheduler's choice would set the rate.
+        """
+        before, pin = self._counters(), ("taskset", "--cpu-list", _GENERATOR_CORE)
+        with self._pinned():
+            generator = self.begin_load(clients, seconds, destinations, pin, to_all=True, **options)
+            report = self.end_load(generator)
         require(report["served_clients"] == clients, f"{self} starved clients: {report}")
         if before:
             hits = self._counters().route_cache - before.route_cache
@@ -122,6 +133,16 @@ class Daemon:
             is_exact = 0 <= hits - report["answered"] <= clients
             require(is_exact, f"{self} counted {hits} hits: {report}")
         return report
+
+    @contextlib.contextmanager
+    def _pinned(self):
+        """Only the main thread, from which both daemons serve their hits."""
+        cores = os.sched_getaffinity(self._process.pid)
+        os.sched_setaffinity(self._process.pid, {_DAEMON_CORE})
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(self._process.pid, cores)
 
     def _counters(self):
         """None over TCP, which only the host itself can reach."""
@@ -137,7 +158,7 @@ class Daemon:
         return megabytes(self._process.pid, "VmHWM") * 1e6
 
     def context_switches(self):
-        """Of all its threads. One that sleeps on makes none."""
+        """Of all its threads. A sleeping thread makes none."""
         threads = Path(f"/proc/{self._process.pid}/task").glob("*/status")
         counts = (re.findall(r"ctxt_switches:\s*(\d+)", each.read_text()) for each in threads)
         return sum(int(count) for pair in counts for count in pair)

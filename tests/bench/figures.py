@@ -6,8 +6,9 @@ from typing import NamedTuple, Optional
 
 import attrs
 
-# How far past the work's own growth a cost may grow, for noise and for tables that double.
+# A cost may grow this much faster than the work, because of noise and of tables that double.
 GROWTH_ALLOWANCE = 1.25
+_VERDICTS = {True: "met", False: "**missed**"}
 
 
 class Unit(NamedTuple):
@@ -79,7 +80,8 @@ class Line:
     beside: Optional[Figure] = None
     beside_is: str = "C"
 
-    HEADER = "Work", "Ours", "Beside", "Ratio", "Target", "Result"
+    HEADER = "Work", "Ours", "Beside", "Ratio"
+    VERDICT_HEADER = "Target", "Result"
 
     @property
     def ratio(self):
@@ -91,15 +93,18 @@ class Line:
         return self.target.holds(self.ratio if self.target.is_ratio else own)
 
     def cells(self):
-        target = self.target
-        bound = f"≥ {target.at_least:g}" if target.at_most is None else f"≤ {target.at_most:g}"
         return (
             self.work,
             str(self.ours),
             f"{self.beside_is}: {self.beside}" if self.beside else "",
-            f"{self.ratio:.2f}" if target.is_ratio else "",
-            bound if target.is_ratio else f"{bound} {self.ours.unit.symbol}".strip(),
+            f"{self.ratio:.2f}" if self.target.is_ratio else "",
         )
+
+    def verdict_cells(self):
+        target = self.target
+        bound = f"≥ {target.at_least:g}" if target.at_most is None else f"≤ {target.at_most:g}"
+        unit = "" if target.is_ratio else self.ours.unit.symbol
+        return f"{bound} {unit}".strip(), _VERDICTS[self.is_met]
 
 
 @attrs.frozen
@@ -111,7 +116,8 @@ class Growth:
     tenth: Figure
     whole: Figure
 
-    HEADER = "Work", "Cost", "At a tenth", "At full size", "Growth", "Result"
+    HEADER = "Work", "Cost", "At a tenth", "At full size", "Growth"
+    VERDICT_HEADER = ("Result",)
 
     @property
     def is_met(self):
@@ -120,6 +126,9 @@ class Growth:
     def cells(self):
         factor = f"{self.whole.over(self.tenth):.1f}"
         return self.work, self.cost, self.tenth.brief(), self.whole.brief(), factor
+
+    def verdict_cells(self):
+        return (_VERDICTS[self.is_met],)
 
 
 @attrs.frozen
@@ -130,11 +139,15 @@ class Curve:
     rates: dict
 
 
+def tables(results, judged):
+    by_kind = ([each for each in results if isinstance(each, kind)] for kind in (Line, Growth))
+    return "\n\n".join(table(found, judged) for found in by_kind if found)
+
+
 def table(results, judged):
-    """Markdown, padded so that it reads in a terminal too."""
-    verdicts = {True: "met", False: "**missed**"} if judged else {}
-    rows = [results[0].HEADER]
-    rows += [(*each.cells(), verdicts.get(each.is_met, "not judged")) for each in results]
+    """Markdown, padded so that it reads in a terminal too. `judged` adds targets and verdicts."""
+    rows = [results[0].HEADER + results[0].VERDICT_HEADER * judged]
+    rows += [each.cells() + each.verdict_cells() * judged for each in results]
     widths = [max(map(len, column)) for column in zip(*rows)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

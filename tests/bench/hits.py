@@ -21,7 +21,7 @@ from .stage import columns
 
 _MOST_CLIENTS_OF_C = 1000  # it serves from select(), so aborts or refuses soon after
 _RUNS_IN_AN_INTERVAL = 20
-_VISITS = r"""
+_SCRAPE_AND_STATUS = r"""
 exec 3<>/dev/tcp/127.0.0.1/9125; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3; cat <&3
 "$0" status
 """
@@ -70,8 +70,8 @@ def clients(stage):
     for (daemon, count), rounds in zip(cases, stage.alternate(measure, *cases)):
         rates[daemon][count], medians[daemon][count] = columns(rounds, RATE, MICROSECONDS)
     ours, c, many, most = rates[stage.ours], rates[stage.c], size(1000), size(10_000)
-    yield Line("Hits, 64 clients", ours[64], Target(0.6), c[64])
-    yield Line(f"Hits, {many:,} clients", ours[many], Target(0.5), c[many])
+    yield Line("Hits, 64 clients", ours[64], Target(0.7), c[64])
+    yield Line(f"Hits, {many:,} clients", ours[many], Target(0.7), c[many])
     yield Line(f"Hits, {most:,} clients", ours[most], Target(0.5), ours[many], f"at {many:,}")
     alone, c_alone = (medians[daemon][1] for daemon in stage.both)
     yield Line("Median time of a hit, one client", alone, Target(at_most=1.3), c_alone)
@@ -92,10 +92,9 @@ def clients(stage):
 
 def forms(stage):
     """Hits by name, by IP address and by GID."""
-    half = Target(0.5)
-    yield _compare(stage, "Hits by name", half, subnet.name, names_source=True)
-    yield _compare(stage, "Hits by IP address, no source", half, subnet.ip)
-    yield _compare(stage, "Hits by GID", half, _gid)
+    yield _compare(stage, "Hits by name", Target(0.65), subnet.name, names_source=True)
+    yield _compare(stage, "Hits by IP address, no source", Target(0.5), subnet.ip)
+    yield _compare(stage, "Hits by GID", Target(0.65), _gid)
 
 
 def reconnect(stage):
@@ -108,21 +107,21 @@ def tcp(stage):
     yield _compare(stage, "Hits over TCP", Target(0.5), _lid, options="server_mode loop\n")
 
 
-def watched(stage):
-    """Hits while Prometheus and an administrator watch.
+def monitored(stage):
+    """Hits while Prometheus scrapes and `acme status` runs.
 
-    A machine's speed drifts by more than 5% within a second. So `metrics_listen` is weighed in
-    many short runs, and what the visits cost in one longer run is spread over their interval.
+    A machine's speed drifts by more than 5% within a second. So `metrics_listen` is compared in
+    many short runs. The cost of a scrape and a status in one longer run is spread over 15 s.
     """
     effort = stage.effort
     short, longer = effort.seconds / 5, 1.5 * effort.seconds
     ours, plain = stage.ours, Daemon(stage.lab, stage.peer.host, OUR_IBACM)
 
-    def rate(daemon, seconds=short, is_visited=False):
+    def rate(daemon, seconds=short, is_scraped=False):
         generator = daemon.begin_load(64, seconds, stage.destinations(_lid), to_all=True)
-        if is_visited:
+        if is_scraped:
             time.sleep(seconds / 5)
-            shown = stage.lab.run(ours.host, "bash", "-ec", _VISITS, OUR_ACME).stdout
+            shown = stage.lab.run(ours.host, "bash", "-ec", _SCRAPE_AND_STATUS, OUR_ACME).stdout
             require("ibacm_resolve_total" in shown, f"the scrape brought no counters: {shown}")
         return daemon.end_load(generator)["per_second"]
 
@@ -130,11 +129,11 @@ def watched(stage):
     try:
         stage.preload(plain)
         stage.preload(ours, "metrics_listen 127.0.0.1:9125\n")
-        visited, alone = stage.figures(RATE, lambda visit: rate(ours, longer, visit), True, False)
-        on, off = stage.with_rounds(2 * effort.rounds**2).figures(RATE, rate, ours, plain)
+        scraped, alone = stage.figures(RATE, lambda on: rate(ours, longer, on), True, False)
+        on, off = stage.with_rounds(effort.rounds**2).figures(RATE, rate, ours, plain)
     finally:
         plain.stop()
-    kept = 1 - (1 - visited.over(alone)) / _RUNS_IN_AN_INTERVAL
+    kept = 1 - (1 - scraped.over(alone)) / _RUNS_IN_AN_INTERVAL
     work = f"Hits with a scrape and `acme status` every {_RUNS_IN_AN_INTERVAL * longer:g} s"
     rates = Figure((kept * each for each in on.values), RATE)
     yield Line(work, rates, Target(0.95), off, "metrics off")

@@ -5,9 +5,9 @@ from . import cold, hits, sizes, tools
 ROWS = {
     row.__name__: row
     for row in (
-        *(hits.clients, hits.forms, hits.reconnect, tools.many, hits.watched, hits.tcp),
-        *(cold.hammered, cold.by_name, cold.by_lid),
-        *(sizes.preloaded, sizes.learnt, sizes.routes, sizes.idle),
+        *(hits.clients, hits.forms, hits.reconnect, tools.many, hits.monitored, hits.tcp),
+        *(cold.under_load, cold.by_name, cold.peers, cold.by_lid),
+        *(sizes.preloaded, sizes.in_use, sizes.listing, sizes.from_sa, sizes.routes, sizes.idle),
         *(tools.fleet, tools.start),
     )
 }

@@ -1,67 +1,115 @@
 """The rows about a large cache, a large route file and an idle daemon."""
 
+import sys
 import time
 
-from tests.lab.driver import gid_of
+import libacm
+from tests.lab.driver import OUR_ACME
 
 from . import subnet
+from .daemons import require
 from .figures import COUNT, MEGABYTES, RATE, SECONDS, Figure, Growth, Line, Target, limit
-from .stage import columns
+from .stage import columns, open_stage
 
 _IDLE_SECONDS = 10
+_FORMS = subnet.name, subnet.ip
+# The least that a daemon on trio could do with the preload files.
+_BASELINE = "import sys, trio\nfor file in sys.argv[1:]: open(file).read().split()"
 
 
-def _large_cache(stage, how, fill):
-    """`fill(daemon, names)` starts the daemon and returns the seconds that it spent on them."""
-    size = stage.effort.size
-    most, few = size(48_000), size(1000)
+def _start_preloaded(stage, daemon, ports):
+    """Returns the seconds until it answers for the hosts file's last line."""
+    options = subnet.preload_options(stage.lab, daemon.host, ports, _FORMS)
+    return daemon.start(options, until=subnet.ip(ports - 1))
+
+
+def _above_idle(daemon, *figures):
+    daemon.start()
+    idle = daemon.memory()
+    return [Figure((max(1, value - idle) for value in each.values), MEGABYTES) for each in figures]
+
+
+def preloaded(stage):
+    """48,000 ports, each with a route, a name and an IP address: the start."""
+    ours, ports = stage.ours, stage.effort.size(48_000)
+    files = subnet.files_in(subnet.preload_options(stage.lab, ours.host, ports, _FORMS))
+
+    def measure(count):
+        if count is None:
+            return stage.timed(ours.host, sys.executable, "-c", _BASELINE, *files)[:2]
+        return _start_preloaded(stage, ours, count), ours.memory()
+
+    whole, baseline, tenth = (
+        columns(rounds, SECONDS, MEGABYTES)
+        for rounds in stage.fewer_rounds(5).alternate(measure, ports, None, ports // 10)
+    )
+    work = f"{ports:,} ports with a route, a name and an IP"
+    first_answer = f"{work}: start to first answer"
+    yield Line(first_answer, whole[0], Target(at_most=4), baseline[0], "Python splitting the files")
+    smaller, larger = _above_idle(ours, tenth[1], whole[1])
+    yield Line(f"{work}: memory above idle", larger, limit(30))
+    yield Growth(work, "time to start", tenth[0], whole[0])
+    yield Growth(work, "memory above idle", smaller, larger)
+
+
+def in_use(stage):
+    """Those 48,000 ports, once clients have asked for every name."""
+    most, few = stage.effort.size(48_000), stage.effort.size(1000)
 
     def measure(case):
         daemon, count = case
         names = [subnet.name(number) for number in range(count)]
-        seconds = fill(daemon, names)
-        # This first pass does the lookups that are left, and fills our memo of requests.
-        seconds += daemon.ask_once(64, names, source=daemon.host)["seconds"]
+        _start_preloaded(stage, daemon, count)
+        daemon.ask_once(64, names, source=daemon.host)  # which fills our reply cache
         report = daemon.hammer(64, 2 * stage.effort.seconds, names, source=daemon.host)
-        return seconds, report["per_second"], daemon.memory()
+        return report["per_second"], daemon.memory()
 
-    cases = (stage.ours, most), (stage.ours, few), (stage.ours, most // 10), (stage.c, most)
-    large, small, tenth, c = (
-        columns(rounds, SECONDS, RATE, MEGABYTES) for rounds in stage.alternate(measure, *cases)
+    cases = (stage.ours, most), (stage.ours, few), (stage.c, most)
+    large, small, c = (
+        columns(rounds, RATE, MEGABYTES)
+        for rounds in stage.fewer_rounds(3).alternate(measure, *cases)
     )
-    work = f"{most:,} destinations, {how}"
-    yield Line(f"{work}: memory", large[2], limit(120), c[2])
-    yield Line(f"{work}: hits", large[1], Target(0.7), small[1], f"with {few:,}")
-    yield Growth(work, "time to fill the cache", tenth[0], large[0])
-    yield Growth(work, "memory", tenth[2], large[2])
-    yield Growth(work, "memory above idle", *_above_idle(stage, tenth[2], large[2]))
+    work = f"{most:,} ports, every name in use"
+    yield Line(f"{work}: memory", large[1], limit(120), c[1])
+    yield Line(f"{work}: hits", large[0], Target(0.7), small[0], f"with {few:,}")
 
 
-def _above_idle(stage, *figures):
-    stage.ours.start()
-    base = stage.ours.memory()
-    return [Figure((max(1, value - base) for value in each.values), MEGABYTES) for each in figures]
+def listing(stage):
+    """`acme cache list` of those 48,000 ports."""
+    ports = stage.effort.size(48_000)
+    _start_preloaded(stage, stage.ours, ports)
+    for flags in [], ["--json"]:
+        _, memory, output = stage.timed(stage.ours.host, OUR_ACME, "cache", "list", *flags)
+        command = " ".join(["acme cache list", *flags])
+        require(output.count("node") >= ports, f"`{command}` left names out: {output[:2000]}")
+        work = f"`{command}` of {ports:,} ports: memory of `acme`"
+        yield Line(work, Figure([memory], MEGABYTES), limit(80))
 
 
-def preloaded(stage):
-    """48,000 destinations from the route file and the hosts file."""
+def from_sa(stage):
+    """2,000 real ports, named in the hosts file, whose routes come from the SA."""
+    ports = stage.effort.size(2000)
 
-    def fill(daemon, names):
-        options = subnet.preload_options(stage.lab, daemon.host, len(names))
-        return daemon.start(options, until=names[-1])
+    def measure(case):
+        daemon, count = case
+        gids = {subnet.name(number): subnet.passive_gid(number) for number in range(count)}
+        daemon.start(subnet.hosts_options(daemon.lab, daemon.host, gids))
+        seconds = daemon.ask_once(64, list(gids), source=daemon.host)["seconds"]
+        with libacm.connect(daemon.socket) as acm:
+            queries = acm.perf().route_query
+        require(queries >= count, f"{daemon} sent only {queries} queries for {count} ports")
+        return seconds, daemon.memory()
 
-    yield from _large_cache(stage, "preloaded", fill)
-
-
-def learnt(stage):
-    """48,000 names whose routes come from the SA."""
-
-    def fill(daemon, names):
-        gids = dict.fromkeys(names, gid_of(stage.peer.host))
-        return daemon.start(subnet.hosts_options(stage.lab, daemon.host, gids), until=names[-1])
-
-    # Fewer rounds, since each takes 100,000 queries.
-    yield from _large_cache(stage.with_rounds(stage.effort.rounds // 3 or 1), "from the SA", fill)
+    with open_stage(stage.effort, passive=ports) as large:
+        cases = (large.ours, ports), (large.c, ports), (large.ours, ports // 10)
+        ours, c, tenth = (
+            columns(rounds, SECONDS, MEGABYTES)
+            for rounds in stage.fewer_rounds(3).alternate(measure, *cases)
+        )
+    work = f"{ports:,} ports, routes from the SA"
+    yield Line(f"{work}: time to ask for all", ours[0], Target(at_most=2), c[0])
+    yield Growth(work, "time", tenth[0], ours[0])
+    yield Growth(work, "memory", tenth[1], ours[1])
 
 
 def routes(stage):
@@ -81,7 +129,8 @@ def routes(stage):
         (stage.ours, a_tenth_of_the_lines, True),
     )
     ours, c, one_block, tenth = (
-        columns(rounds, SECONDS, MEGABYTES) for rounds in stage.alternate(measure, *cases)
+        columns(rounds, SECONDS, MEGABYTES)
+        for rounds in stage.fewer_rounds(5).alternate(measure, *cases)
     )
     work = f"Route file of {ports:,} ports"
     yield Line(f"{work}: start to first answer", ours[0], Target(at_most=2), c[0])
@@ -100,6 +149,6 @@ def idle(stage):
     time.sleep(seconds)
     after = [daemon.context_switches() for daemon in stage.both]
     ours, c = (Figure([daemon.memory()], MEGABYTES) for daemon in stage.both)
-    yield Line("Idle: memory", ours, limit(50), c)
+    yield Line("Idle: memory", ours, limit(38), c)
     ours, c = (Figure([end - start], COUNT) for start, end in zip(before, after))
     yield Line(f"Idle: wake-ups in {seconds:g} s", ours, limit(0), c)

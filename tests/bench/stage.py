@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import json
+import sys
+from pathlib import Path
 
 import attrs
 
@@ -10,6 +13,8 @@ from tests.lab.driver import C_IBACM, OUR_IBACM, Lab
 from . import subnet
 from .daemons import Daemon
 from .figures import Figure
+
+_STOPWATCH = Path(__file__).with_name("stopwatch.py")
 
 
 @attrs.frozen
@@ -41,8 +46,11 @@ class Stage:
     def with_rounds(self, rounds):
         return attrs.evolve(self, effort=attrs.evolve(self.effort, rounds=rounds))
 
+    def fewer_rounds(self, most):
+        return self.with_rounds(min(most, self.effort.rounds))
+
     def alternate(self, measure, *cases):
-        """Each case's results, taken in turns so that a noisy moment falls on all alike."""
+        """Each case's results, taken in turns so that noise affects all cases alike."""
         results = {index: [] for index in range(len(cases))}
         for _ in range(self.effort.rounds):
             for index, values in results.items():
@@ -63,14 +71,16 @@ class Stage:
         """The preloaded ones."""
         return [form(number) for number in range(self.effort.size(1000))]
 
-    def hit_rate(self, daemon, clients=64):
-        names = self.destinations()
-        return daemon.hammer(clients, self.effort.seconds, names, source=daemon.host)["per_second"]
+    def timed(self, host, *command):
+        """A command's seconds, peak memory and output, without the cost of entering the host."""
+        stopwatch = "env", "-u", "LD_PRELOAD", sys.executable, _STOPWATCH
+        return json.loads(self.lab.run(host, *stopwatch, *command).stdout)
 
 
 @contextlib.contextmanager
-def open_stage(effort, hosts=3):
-    with Lab("--hosts", str(hosts)) as lab, contextlib.ExitStack() as cleanup:
+def open_stage(effort, hosts=3, passive=0):
+    options = "--hosts", str(hosts), "--passive", str(passive)
+    with Lab(*options) as lab, contextlib.ExitStack() as cleanup:
         make = functools.partial(Daemon, lab)
         daemons = make("host1", OUR_IBACM), make("host2", C_IBACM), make("host3", C_IBACM)
         for daemon in daemons:

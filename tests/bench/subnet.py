@@ -1,5 +1,6 @@
 """Preload files for a made-up subnet, far larger than the lab's, around one of its hosts."""
 
+import functools
 import ipaddress
 
 from libacm import Gid
@@ -24,6 +25,19 @@ def lid(number):
 
 def gid(number):
     return Gid((0xFE80 << 112 | _FIRST_GUID + number).to_bytes(16, "big"))
+
+
+def passive_lid(number):
+    """Of a port that the lab's OpenSM really manages, counted from 0."""
+    return 1001 + number
+
+
+def passive_gid(number):
+    return Gid((0xFE80 << 112 | 0x0200_0001_0000_0101 + (number << 8)).to_bytes(16, "big"))
+
+
+def files_in(options):
+    return [line.split(None, 1)[1] for line in options.splitlines() if "_data_file " in line]
 
 
 def route_options(lab, host, count, all_blocks=False):
@@ -51,6 +65,7 @@ def hosts_options(lab, host, gids):
     return f"addr_preload acm_hosts\naddr_data_file {file}\n"
 
 
+@functools.cache
 def preload_options(lab, host, count, forms=(name,)):
     """Both files, so that `count` destinations are cached by LID, by GID and in these forms."""
     gids = {form(number): gid(number) for number in range(count) for form in forms}

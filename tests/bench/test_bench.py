@@ -3,7 +3,18 @@
 import pytest
 
 from tests.bench.daemons import WrongAnswer
-from tests.bench.figures import RATE, SECONDS, Curve, Figure, Growth, Line, Target, limit, table
+from tests.bench.figures import (
+    RATE,
+    SECONDS,
+    Curve,
+    Figure,
+    Growth,
+    Line,
+    Target,
+    limit,
+    table,
+    tables,
+)
 from tests.bench.rows import ROWS
 from tests.bench.stage import QUICK, open_stage
 
@@ -35,3 +46,15 @@ def test_verdicts_follow_the_medians():
     tenth = Figure([1], SECONDS)
     assert [Growth("", "", tenth, Figure([n], SECONDS)).is_met for n in (10, 13)] == [True, False]
     assert "**missed**" in table([Line("", ours, limit(49))], judged=True)
+
+
+def test_the_tables_for_the_manual_hold_only_figures():
+    ours, c = Figure([3], SECONDS), Figure([2], SECONDS)
+    results = [Line("Start", ours, Target(at_most=1.25), c), Growth("Load", "time", c, ours)]
+    rows = [line.split("|")[1:-1] for line in tables(results, judged=False).splitlines()]
+    assert [[cell.strip() for cell in row] for row in rows if row and "-" not in row[0]] == [
+        ["Work", "Ours", "Beside", "Ratio"],
+        ["Start", "3 s", "C: 2 s", "1.50"],
+        ["Work", "Cost", "At a tenth", "At full size", "Growth"],
+        ["Load", "time", "2 s", "3 s", "1.5"],
+    ]

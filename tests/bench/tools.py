@@ -1,11 +1,9 @@
 """The rows about libacm and acme."""
 
-import json
 import subprocess
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import libacm
 from ibacm.simulation import service_address
@@ -15,14 +13,6 @@ from . import subnet
 from .daemons import require
 from .figures import MEGABYTES, MILLISECONDS, SECONDS, Figure, Growth, Line, Target, limit
 from .stage import columns
-
-_STOPWATCH = Path(__file__).with_name("stopwatch.py")
-
-
-def _timed(stage, host, *command):
-    """Seconds, peak memory and output, of the whole process but not of the lab's way to it."""
-    stopwatch = "env", "-u", "LD_PRELOAD", sys.executable, _STOPWATCH
-    return json.loads(stage.lab.run(host, *stopwatch, *command).stdout)
 
 
 def many(stage):
@@ -66,7 +56,7 @@ def fleet(stage):
         listed = stage.lab.path(host, "fleet")
         listed.write_text("\n".join(service_address(number + 1) for number in range(size)))
         command = "prlimit", "--nofile=1024", OUR_ACME, "-P", f"@{listed}"
-        seconds, memory, output = _timed(stage, host, *command)
+        seconds, memory, output = stage.timed(host, *command)
         require(output.count(",0,0,0,0,0,0,0\n") == size, f"counters are missing: {output}")
         return seconds, memory
 
@@ -91,11 +81,11 @@ def start(stage):
     peer = stage.peer.host
 
     def importing(_):
-        return _timed(stage, stage.ours.host, sys.executable, "-c", "import libacm")[0]
+        return stage.timed(stage.ours.host, sys.executable, "-c", "import libacm")[0]
 
     def resolving(case):
         daemon, program = case
-        seconds, _, output = _timed(stage, daemon.host, program, "-d", peer)
+        seconds, _, output = stage.timed(daemon.host, program, "-d", peer)
         require(f"dlid: {lid_of(peer)}\n" in output, f"{program} printed no path: {output}")
         return seconds
 
