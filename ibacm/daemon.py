@@ -12,6 +12,7 @@ from typing import NoReturn
 import attrs
 import trio
 
+from .admin.remote import NodeQueries
 from .admin.status import Reloaded, changed_options
 from .config.load import Config
 from .config.options import Options
@@ -58,7 +59,8 @@ class Daemon:
         self.context = Context(config, host, log, limits or Limits(), random or Random())
         self._memo = ReplyCache(self.context.limits.cached_replies)
         self.resolver = Resolver(self.context, fabric, hostname, self._memo.clear)
-        self.server = Server(self.resolver, self._memo, linger=not shares_process)
+        node_query = NodeQueries(self.resolver).answer
+        self.server = Server(self.resolver, self._memo, node_query, linger=not shares_process)
 
     async def run(
         self, sockets: Sockets, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED

@@ -26,6 +26,7 @@ REPLY = 0x80
 PATH_TYPE = 0x10
 SOURCE = 1
 DESTINATION = 2
+RECHECK = 1 << 29  # ours alone, and ignored by C: ask the peers again, whatever is cached
 NODELAY = 1 << 30
 QUERY_SA = 1 << 31
 PATH_REPLY_FLAGS = 0x2B  # GMP, primary, inbound reversible and outbound
@@ -35,6 +36,7 @@ class Opcode(enum.IntEnum):
     RESOLVE = 1
     PERF_QUERY = 2
     EP_QUERY = 3
+    NODE_QUERY = 14  # ours alone; C hangs up on it
 
 
 class Status(enum.IntEnum):

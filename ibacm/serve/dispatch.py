@@ -31,8 +31,13 @@ class _Share:
 
 class Dispatcher:
     def __init__(
-        self, resolver: Resolver, memo: ReplyCache, send: Callable[[Client, bytes], None]
+        self,
+        resolver: Resolver,
+        memo: ReplyCache,
+        send: Callable[[Client, bytes], None],
+        node_query: protocol.NodeQuery,
     ) -> None:
+        self._node_query = node_query
         self._resolver = resolver
         self._limits = resolver.context.limits
         self._memo = memo
@@ -44,7 +49,7 @@ class Dispatcher:
         """An answer that is ready at once is only added to `client.unsent`."""
         try:
             if not protocol.is_resolve(request):
-                client.unsent += protocol.query_reply(request, self._resolver)
+                client.unsent += protocol.query_reply(request, self._resolver, self._node_query)
             elif client.is_surplus:
                 self._refuse(client, request, Status.ENOMEM)
             elif not self._repeat(client, request):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from libacm import wire
 from libacm.addresses import ADDRESS_SIZE, Address, AddressType
@@ -20,6 +20,8 @@ PATH_ENTRY_START = ENTRY.encode(Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, b""
 _ENTRY_END = HEADER.size + ENTRY.size
 _MOST_ADDRESSES = (wire.MAX_REPLY - HEADER.size - wire.ENDPOINT_HEADER.size) // ADDRESS_SIZE
 _ADDRESS_TYPES = frozenset(AddressType)
+
+NodeQuery = Callable[[bytes], tuple[Status, bytes]]  # from a request to its reply's status and body
 
 
 class Unframeable(Exception):
@@ -107,7 +109,7 @@ def reply_to(request: bytes, status: Status, data: bytes = b"", body: bytes = b"
     return wire.message(opcode, body, tid=header.tid, status=status, data=data, order=order)
 
 
-def query_reply(request: bytes, resolver: Resolver) -> bytes:
+def query_reply(request: bytes, resolver: Resolver, node_query: NodeQuery) -> bytes:
     """The reply to anything but a resolve."""
     header = HEADER.decode(request)
     opcode = header.opcode & wire.OPCODE_MASK
@@ -121,6 +123,9 @@ def query_reply(request: bytes, resolver: Resolver) -> bytes:
             return reply_to(request, Status.EINVAL, bytes([number]))
         body = _describe(endpoints[number - 1])
         return reply_to(request, Status.SUCCESS, bytes([number]), body)
+    if header.version == wire.VERSION and opcode == Opcode.NODE_QUERY:
+        status, body = node_query(request)
+        return reply_to(request, status, body=body)
     return reply_to(request, Status.EINVAL)
 
 

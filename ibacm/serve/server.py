@@ -34,11 +34,18 @@ _TURN = 0.002
 
 
 class Server:
-    def __init__(self, resolver: Resolver, memo: ReplyCache, *, linger: bool = True) -> None:
+    def __init__(
+        self,
+        resolver: Resolver,
+        memo: ReplyCache,
+        node_query: protocol.NodeQuery,
+        *,
+        linger: bool = True,
+    ) -> None:
         self._context = resolver.context
         self._memo = memo
         self._linger = linger
-        self._dispatcher = Dispatcher(resolver, memo, self._send)
+        self._dispatcher = Dispatcher(resolver, memo, self._send, node_query)
         self._most_unsent = self._context.limits.unsent_bytes
         self._clients: dict[int, Client | None] = {}
         # Descriptors that the fast path must leave alone, with what to do for each instead.
