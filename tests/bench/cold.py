@@ -81,8 +81,10 @@ def peers(stage):
             owner.start()
         lab.wait_for_joins()
         form, target = f"by name, of {count} peers", Target(at_most=1.5)
-        # The lab copies each request to every peer, so a round is slow.
-        yield from _burst(stage.fewer_rounds(3), both, owners[0], form, names, target)
+        # The lab copies each request to every peer, so a round is slow. None asks for only some
+        # peers: a C peer that has just overheard a source keeps its old QP number, and its first
+        # answer in the next round would be lost.
+        yield from _burst(stage.fewer_rounds(3), both, owners[0], form, names, target, grows=False)
 
 
 def by_lid(stage):
@@ -98,8 +100,11 @@ def _burst_size(stage):
     return max(10, stage.effort.size(200))
 
 
-def _burst(stage, both, peer, form, destinations, target, ports=None):
-    """`ports` is how many ports the destinations lead to, if not one each."""
+def _burst(stage, both, peer, form, destinations, target, ports=None, grows=True):
+    """`ports` is how many ports the destinations lead to, if not one each.
+
+    `grows` also measures a tenth of the burst.
+    """
     lab, count, are_names = peer.lab, len(destinations), ":" not in destinations[0]
 
     def measure(case):
@@ -122,13 +127,14 @@ def _burst(stage, both, peer, form, destinations, target, ports=None):
 
     for daemon in both:
         daemon.stop()  # or it would spend time on the other's multicast
-    cases = (both[0], count), (both[1], count), (both[0], count // 10)
-    ours, c, tenth = (
+    cases = (both[0], count), (both[1], count), *[(both[0], count // 10)] * grows
+    ours, c, *smaller = (
         columns(rounds, MILLISECONDS, COUNT, MEGABYTES)
         for rounds in stage.alternate(measure, *cases)
     )
     work = f"{count} cold lookups at once, {form}"
     yield Line(work, ours[0], target, c[0])
     yield Line("The SA queries sent for them", ours[1], limit(ports or count), c[1])
-    yield Growth(work, "time", tenth[0], ours[0])
-    yield Growth(work, "memory", tenth[2], ours[2])
+    for tenth in smaller:
+        yield Growth(work, "time", tenth[0], ours[0])
+        yield Growth(work, "memory", tenth[2], ours[2])
