@@ -48,7 +48,7 @@ class SimulatedMachine:
         return tuple(AddressLine(address, str(address), DEVICE, 1, None) for address in addresses)
 
     def add_adapter(self, name: str, guid: int) -> Adapter:
-        adapter = Adapter(name, guid)
+        adapter = Adapter(name, guid, f"{self.name} {name}")
         self.fabric.adapters.append(adapter)
         self.note_device_change()
         return adapter

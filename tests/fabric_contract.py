@@ -8,11 +8,13 @@ needs a fixture `transport`, "verbs" or "umad".
 import struct
 from contextlib import closing
 
+import attrs
 import pytest
 import trio
 import trio.testing
 
 from ibacm.fabric.interface import MULTICAST_QPN, FabricError, Target
+from ibacm.sa.tables import TableError, fetch_nodes, fetch_paths
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 
@@ -261,6 +263,34 @@ class ChannelContract(Contract):
         assert (await receive(a)).payload == mad(2)
         await a.send(to(b), mad(3))
         assert (await receive(b)).payload == mad(3)
+
+
+class TableContract(Contract):
+    async def test_a_table_has_the_record_of_each_single_query(self, device):
+        table = await fetch_paths(device, 1, device.read_port(1), 0xFFFF, PATIENCE)
+        rows = {table[at : at + 64] for at in range(0, len(table), 64)}
+        assert {11, 12} <= {PathRecord.from_bytes(row).dlid for row in rows}
+        sa = device.open_mad_channel(1, 0, PATIENCE)
+        for tid, row in enumerate(rows):
+            query = PathRecord(dgid=row[8:24], sgid=GID, reversible=True, pkey=0xFFFF)
+            reply = await ask_sa(device, sa, sa_mad(GET, PATH_RECORD, tid, 0x280C, bytes(query)))
+            assert reply[:64] == row
+
+    async def test_the_adapters_are_listed_with_their_descriptions(self, device):
+        nodes = await fetch_nodes(device, 1, device.read_port(1), PATIENCE)
+        (node,) = [node for node in nodes if node.lid == 12]
+        assert (node.node_guid, node.port_guid) == (0x0200000000000200, 0x0200000000000201)
+        assert (node.port, node.port_count, node.description[:5]) == (1, 1, b"host2")
+
+    async def test_the_table_of_an_unknown_port_is_an_error(self, device):
+        state = attrs.evolve(device.read_port(1), gids=(Gid("fe80::99"),))
+        with pytest.raises(TableError, match="is empty"):
+            await fetch_paths(device, 1, state, 0xFFFF, PATIENCE)
+
+    async def test_silence_is_an_error(self, device):
+        state = attrs.evolve(device.read_port(1), sm_lid=99)
+        with pytest.raises(TableError, match=r"no reply in 0\.05 s"):
+            await fetch_paths(device, 1, state, 0xFFFF, 0.05)
 
 
 class SaContract(Contract):

@@ -133,11 +133,14 @@ class Device(Protocol):
     def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel:
         """A UD queue pair. Raises `NotPermitted` without CAP_NET_RAW."""
 
-    def open_mad_channel(self, port: int, pkey_index: int, timeout: float) -> Channel:
+    def open_mad_channel(
+        self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
+    ) -> Channel:
         """SA traffic through the kernel's MAD layer, on QP 1, with no multicast.
 
         That layer overwrites the upper half of a request's transaction ID, and delivers a
-        reply only within `timeout` seconds of its request. It never retries.
+        reply only within `timeout` seconds of its request. It never retries. With `rmpp` it
+        delivers a table whole, if the last segment comes within that time.
         """
 
     def close(self) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import io
 import math
 import os
 from typing import Any
@@ -19,7 +21,6 @@ from libacm.path import GID_FIELD
 from .interface import QKEY, SEND_TIMEOUT, Datagram, FabricError, Target
 
 _MAD_SIZE = 256
-_LARGEST_READ = 4096
 _GENERAL_SERVICES_QPN = 1
 _SA_CLASS, _SA_VERSION = 3, 2
 _METHOD, _ATTRIBUTE = 3, slice(16, 18)
@@ -41,6 +42,7 @@ class Envelope:
     agent: int = 0
     status: int = 0
     timeout_ms: int = 0
+    length: int = 0
     qpn: int = 0
     qkey: int = 0
     lid: int = 0
@@ -59,7 +61,8 @@ ENVELOPE = Layout(
     "agent" / Int32un,
     "status" / Int32un,
     "timeout_ms" / Int32un,
-    Padding(8),  # retries, length
+    Padding(4),  # retries
+    "length" / Int32un,
     "qpn" / _big_endian(4),
     "qkey" / _big_endian(4),
     "lid" / _big_endian(2),
@@ -85,6 +88,7 @@ class _Registration:
     management_class: int = _SA_CLASS
     class_version: int = _SA_VERSION
     methods: int = 0
+    rmpp_version: int = 0
 
 
 _REGISTRATION = Layout(
@@ -95,17 +99,20 @@ _REGISTRATION = Layout(
     "class_version" / Int8un,
     Padding(6),  # flags
     "methods" / Int64un,
-    Padding(16),  # more methods, vendor, RMPP version
+    Padding(12),  # more methods, vendor
+    "rmpp_version" / Int8un,
+    Padding(3),
 )
 
 
-def unwrap(message: bytes) -> Datagram | None:
+def unwrap(message: bytes | memoryview) -> Datagram | None:
     """What one read gave. None for a request of ours that the kernel hands back unanswered."""
-    envelope = ENVELOPE.decode(message)
+    envelope = ENVELOPE.decode(bytes(message[: ENVELOPE.size]))
     if envelope.status:
         return None
     gid = envelope.gid if envelope.has_grh else None
-    return Datagram(message[ENVELOPE.size :], envelope.lid, envelope.qpn, gid, envelope.path_bits)
+    payload = bytes(message[ENVELOPE.size :])
+    return Datagram(payload, envelope.lid, envelope.qpn, gid, envelope.path_bits)
 
 
 class MadChannel:
@@ -113,7 +120,7 @@ class MadChannel:
 
     qpn = _GENERAL_SERVICES_QPN
 
-    def __init__(self, node: str, pkey_index: int, timeout: float) -> None:
+    def __init__(self, node: str, pkey_index: int, timeout: float, *, rmpp: bool = False) -> None:
         self._node = node
         self._pkey_index = pkey_index
         self._timeout_ms = min(max(1, math.ceil(timeout * 1000)), 2**31 - 1)
@@ -122,7 +129,7 @@ class MadChannel:
         self._fd = -1
         try:
             self._fd = os.open(node, os.O_RDWR | os.O_NONBLOCK)
-            self._agent = self._register()
+            self._agent = self._register(_Registration(rmpp_version=int(rmpp)))
         except OSError as error:
             self.close()
             raise self._failure("open", error) from None
@@ -130,15 +137,15 @@ class MadChannel:
     def _failure(self, verb: str, error: OSError) -> FabricError:
         return FabricError(f"cannot {verb} {self._node}: {error.strerror}")
 
-    def _register(self, methods: int = 0) -> int:
-        request = bytearray(_REGISTRATION.encode(_Registration(methods=methods)))
+    def _register(self, registration: _Registration) -> int:
+        request = bytearray(_REGISTRATION.encode(registration))
         fcntl.ioctl(self._fd, _REGISTER_AGENT2, request)
         return _REGISTRATION.decode(bytes(request)).agent
 
     def _take_reports(self) -> None:
         """Only one program on a port can have them, so they are not claimed before they are due."""
         try:
-            self._register(1 << _REPORT)
+            self._register(_Registration(methods=1 << _REPORT))
         except OSError as error:
             raise FabricError(
                 f"cannot receive the SA's reports on {self._node} ({error.strerror}); "
@@ -192,13 +199,29 @@ class MadChannel:
         while True:
             await trio.lowlevel.wait_readable(self._fd)
             try:
-                datagram = unwrap(os.read(self._fd, _LARGEST_READ))
+                datagram = unwrap(self._read())
             except BlockingIOError:
                 continue
             except OSError as error:
                 raise self._failure("receive from", error) from None
             if datagram is not None:
                 return datagram
+
+    def _read(self) -> memoryview:
+        """A message that does not fit stays queued, and the kernel gives just its start."""
+        buffer = bytearray(ENVELOPE.size + _MAD_SIZE)
+        # Not `os.read`, which throws that start away.
+        with io.FileIO(self._fd, closefd=False) as file:
+            try:
+                count = file.readinto(buffer)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                buffer = bytearray(ENVELOPE.decode(bytes(buffer)).length)
+                count = file.readinto(buffer)
+        if count is None:
+            raise BlockingIOError
+        return memoryview(buffer)[:count]
 
     def attach(self, mgid: Gid, mlid: int) -> None:
         raise FabricError("the kernel's MAD layer has no multicast")

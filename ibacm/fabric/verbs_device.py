@@ -111,9 +111,12 @@ class VerbsDevice:
         depth = max(1, min(recv_depth, self._deepest_queue))
         return self._keep(VerbsChannel(self._context, self._native, port, pkey_index, depth))
 
-    def open_mad_channel(self, port: int, pkey_index: int, timeout: float) -> Channel:
+    def open_mad_channel(
+        self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
+    ) -> Channel:
         self._check_usable()
-        return self._keep(MadChannel(self._sysfs.umad_node(self._name, port), pkey_index, timeout))
+        node = self._sysfs.umad_node(self._name, port)
+        return self._keep(MadChannel(node, pkey_index, timeout, rmpp=rmpp))
 
     def _keep(self, channel: VerbsChannel | MadChannel) -> Channel:
         # Left to the garbage collector, a QP that is attached to a group would never be freed.

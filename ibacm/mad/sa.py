@@ -27,13 +27,16 @@ class Method(enum.IntEnum):
     GET = 0x01
     SET = 0x02
     REPORT = 0x06
+    GET_TABLE = 0x12
     GET_RESPONSE = 0x81
     REPORT_RESPONSE = 0x86
+    GET_TABLE_RESPONSE = 0x92
 
 
 class Attribute(enum.IntEnum):
     NOTICE = 0x02
     INFORM_INFO = 0x03
+    NODE_RECORD = 0x11
     PATH_RECORD = 0x35
     MC_MEMBER_RECORD = 0x38
 
@@ -207,6 +210,16 @@ def path_mask(path: PathRecord) -> int:
     """The component mask that asks for every field that is set."""
     is_set = map(operator.ne, _path_fields(path), _UNSET)
     return sum(itertools.compress(_PATH_MASK_BITS.values(), is_set))
+
+
+def describe_status(status: int) -> str:
+    """A failed reply's status, for a message."""
+    if status & BUSY:
+        return '"busy"'
+    try:
+        return f'"{SaStatus(status >> 8).name.lower().replace("_", " ")}"'
+    except ValueError:
+        return f"status {status:#06x}"
 
 
 def parse_sa_mad(payload: bytes) -> SaMad:

@@ -131,6 +131,10 @@ def allocated_by_malloc():
     return mallinfo2().fields[7]
 
 
+class TestTables(contract.TableContract):
+    pass
+
+
 class TestSa(contract.SaContract):
     async def test_a_target_with_a_gid_gets_a_grh(self, open_sa):
         sa, query = open_sa(), contract.path_query(0x5151)

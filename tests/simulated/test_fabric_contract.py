@@ -35,5 +35,9 @@ class TestChannel(contract.ChannelContract):
     pass
 
 
+class TestTables(contract.TableContract):
+    pass
+
+
 class TestSa(contract.SaContract):
     pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from typing import TYPE_CHECKING
 
 import attrs
@@ -27,7 +28,7 @@ from ..interface import (
 if TYPE_CHECKING:
     from .subnet import Subnet
 
-_KERNEL_TID = b"\x00\x00\x00\x06"
+_METHOD, _TID = 3, slice(8, 16)
 _RESPONSE = 0x80
 
 
@@ -44,7 +45,11 @@ class SimulatedPort:
     number: int
     state: PortState
     is_infiniband: bool = True
-    channels: dict[int, SimulatedChannel] = attrs.Factory(dict)
+    channels: dict[int, SimulatedChannel] = attrs.Factory(dict)  # by a number from `Adapter.qpns`
+
+    def channels_on(self, qpn: int) -> list[SimulatedChannel]:
+        """QP 1 has one for each of its users."""
+        return [channel for channel in self.channels.values() if channel.qpn == qpn]
 
     def raise_event(self) -> None:
         for device in self.adapter.open_devices:
@@ -55,6 +60,7 @@ class SimulatedPort:
 class Adapter:
     name: str
     guid: int
+    description: str = ""
     ports: list[SimulatedPort] = attrs.Factory(list)
     open_devices: list[SimulatedDevice] = attrs.Factory(list)
     is_present: bool = True
@@ -123,10 +129,12 @@ class SimulatedDevice:
     def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> SimulatedChannel:
         if not self._fabric.has_cap_net_raw:
             raise NotPermitted("the Q_Key needs CAP_NET_RAW")
-        return self._open(port, pkey_index, next(self._adapter.qpns), recv_depth)
+        return self._keep(SimulatedChannel(self._adapter.ports[port - 1], pkey_index, recv_depth))
 
-    def open_mad_channel(self, port: int, pkey_index: int, timeout: float) -> SimulatedChannel:
-        return self._open(port, pkey_index, SA_QPN, 1 << 16)
+    def open_mad_channel(
+        self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
+    ) -> SimulatedChannel:
+        return self._keep(SimulatedAgent(self._adapter.ports[port - 1], pkey_index, timeout, rmpp))
 
     def close(self) -> None:
         for channel in self._channels:
@@ -134,19 +142,18 @@ class SimulatedDevice:
         if self in self._adapter.open_devices:
             self._adapter.open_devices.remove(self)
 
-    def _open(self, port: int, pkey_index: int, qpn: int, depth: int) -> SimulatedChannel:
-        found = self._adapter.ports[port - 1]
-        if pkey_index >= len(found.state.pkeys):
-            raise FabricError(f"there is no P_Key index {pkey_index}")
-        channel = found.channels[qpn] = SimulatedChannel(found, pkey_index, qpn, depth)
+    def _keep(self, channel: SimulatedChannel) -> SimulatedChannel:
         self._channels = [each for each in self._channels if each.is_open] + [channel]
         return channel
 
 
 class SimulatedChannel:
-    def __init__(self, port: SimulatedPort, pkey_index: int, qpn: int, depth: int) -> None:
+    def __init__(self, port: SimulatedPort, pkey_index: int, depth: int) -> None:
+        if pkey_index >= len(port.state.pkeys):
+            raise FabricError(f"there is no P_Key index {pkey_index}")
         self.port = port
-        self.qpn = qpn
+        self.qpn = self._number = next(port.adapter.qpns)
+        port.channels[self._number] = self
         self.groups: set[tuple[Gid | None, int]] = set()
         self._pkey_index = pkey_index
         self._depth = depth
@@ -160,7 +167,7 @@ class SimulatedChannel:
 
     @property
     def is_open(self) -> bool:
-        return self.port.channels.get(self.qpn) is self
+        return self._number in self.port.channels
 
     def deliver(self, arrival: Datagram | FabricError) -> None:
         if len(self._inbox) < self._depth:
@@ -174,8 +181,6 @@ class SimulatedChannel:
         state = self.port.state
         if len(payload) > MTU_BYTES[state.mtu]:
             raise FabricError("the datagram is larger than the port's MTU")
-        if self.qpn == SA_QPN and not payload[3] & _RESPONSE:
-            payload = payload[:8] + _KERNEL_TID + payload[12:]
         if state.active and (target.gid or not state.grh_required):
             gid = state.gid if target.gid else None
             datagram = Datagram(payload, state.lid | target.path_bits, self.qpn, gid)
@@ -199,5 +204,30 @@ class SimulatedChannel:
         self.groups.discard((mgid, mlid))
 
     def close(self) -> None:
-        if self.is_open:
-            del self.port.channels[self.qpn]
+        self.port.channels.pop(self._number, None)
+
+
+class SimulatedAgent(SimulatedChannel):
+    """A user of the kernel's MAD layer, which gets a reply only while its request is pending."""
+
+    def __init__(self, port: SimulatedPort, pkey_index: int, timeout: float, rmpp: bool) -> None:
+        super().__init__(port, pkey_index, depth=1 << 16)
+        self.qpn = SA_QPN
+        self.timeout = timeout
+        self._rmpp = rmpp
+        self._deadlines: dict[bytes, float] = {}  # by transaction ID
+
+    async def send(self, target: Target, payload: bytes) -> None:
+        if not payload[_METHOD] & _RESPONSE:
+            payload = payload[:8] + self._number.to_bytes(4, "big") + payload[12:]
+            self._deadlines[payload[_TID]] = trio.current_time() + self.timeout
+        await super().send(target, payload)
+
+    def deliver(self, arrival: Datagram | FabricError) -> None:
+        if isinstance(arrival, FabricError) or self._accepts(arrival.payload):
+            super().deliver(arrival)
+
+    def _accepts(self, mad: bytes) -> bool:
+        if len(mad) < _TID.stop or not mad[_METHOD] & _RESPONSE:
+            return not self._rmpp
+        return trio.current_time() <= self._deadlines.pop(mad[_TID], -math.inf)

@@ -1,7 +1,8 @@
-"""A subnet administrator that knows paths, groups and subscriptions, and can be overloaded."""
+"""A subnet administrator with paths, nodes, groups and subscriptions. It can be overloaded."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ from ...mad.sa import (
     SaStatus,
     parse_sa_mad,
 )
+from ...mad.tables import NODE_RECORD, NodeRecord, table_reply
 from ..interface import FIRST_MULTICAST_LID, FULL_MEMBER, PARTITION_MASK, Datagram, Target
 from .adapter import SimulatedPort, may_talk
 
@@ -50,10 +52,13 @@ class SimulatedSa:
         self._subnet = subnet
         self.is_running = True
         self.seconds_per_query = 0.0
+        self.seconds_per_table = 0.0
+        self.answers_tables = True
         self.queue_limit = 1 << 30
         self.answers_busy_when_full = False  # otherwise it says nothing
         self.service_level: Callable[[PathRecord], int] = lambda query: 0  # the QoS policy
         self.path_queries = 0  # as they arrive, whatever becomes of them
+        self.table_queries = 0  # likewise, and not counted in `path_queries`
         # With QPN and trap. A set would send reports in another order on each run.
         self.subscriptions: dict[tuple[SimulatedPort, int, int], None] = {}
         self._mlids: dict[Gid, int] = {}
@@ -103,7 +108,11 @@ class SimulatedSa:
         if mad.method == Method.REPORT_RESPONSE:
             self._unacknowledged.discard(mad.tid)
             return
-        self.path_queries += mad.attribute == Attribute.PATH_RECORD
+        is_table = mad.method == Method.GET_TABLE
+        self.table_queries += is_table
+        self.path_queries += mad.attribute == Attribute.PATH_RECORD and not is_table
+        if is_table and not self.answers_tables:
+            return
         asker = Target(packet.datagram.lid, packet.datagram.qpn)
         if self._queued >= self.queue_limit:
             if self.answers_busy_when_full:
@@ -111,11 +120,15 @@ class SimulatedSa:
             return
         now = trio.current_time()
         self._queued += 1
-        self._free_at = max(self._free_at, now) + self.seconds_per_query
+        work = self.seconds_per_table if is_table else self.seconds_per_query
+        self._free_at = max(self._free_at, now) + work
         self._subnet.after(self._free_at - now, lambda: self._serve(port, asker, mad))
 
     def _serve(self, port: SimulatedPort, asker: Target, mad: SaMad) -> None:
         self._queued -= 1
+        if mad.method == Method.GET_TABLE:
+            self._transmit(asker, self._table(port, mad))
+            return
         record, status = mad.record, 0
         try:
             if (mad.method, mad.attribute) == (Method.GET, Attribute.PATH_RECORD):
@@ -133,9 +146,46 @@ class SimulatedSa:
         )
 
     def _send(self, target: Target, mad: SaMad) -> None:
+        self._transmit(target, SA_MAD.encode(mad))
+
+    def _transmit(self, target: Target, payload: bytes) -> None:
         if self.is_running:
-            datagram = Datagram(SA_MAD.encode(mad), self._subnet.sm_lid, SA_QPN)
+            datagram = Datagram(payload, self._subnet.sm_lid, SA_QPN)
             self._subnet.transmit(None, _SM_PKEY, target, datagram)
+
+    def _table(self, requester: SimulatedPort, mad: SaMad) -> bytes:
+        """In one piece, as the kernel would hand it over."""
+        if mad.attribute == Attribute.PATH_RECORD:
+            return table_reply(mad, self._paths(PATH_RECORD.decode(mad.record)))
+        if mad.attribute == Attribute.NODE_RECORD:
+            return table_reply(mad, self._nodes(requester))
+        return table_reply(mad, [], _UNSUPPORTED)
+
+    def _paths(self, query: PathRecord) -> list[bytes]:
+        """Like OpenSM, it gives a limited member only the full members, so not its own port."""
+        records = []
+        for port in self._subnet.ports:
+            if any(may_talk(query.pkey, pkey) for pkey in port.state.pkeys):
+                for gid in port.state.gids:
+                    with contextlib.suppress(_Refusal):
+                        records.append(bytes(self.find_path(attrs.evolve(query, dgid=gid))))
+        return records
+
+    def _nodes(self, requester: SimulatedPort) -> list[bytes]:
+        records = []
+        for port in self._subnet.ports:
+            pairs = itertools.product(requester.state.pkeys, port.state.pkeys)
+            if port is requester or any(itertools.starmap(may_talk, pairs)):
+                record = NodeRecord(
+                    lid=port.state.lid,
+                    port_count=len(port.adapter.ports),
+                    node_guid=port.adapter.guid,
+                    port_guid=int.from_bytes(port.state.gid.packed[8:], "big"),
+                    port=port.number,
+                    description=port.adapter.description.encode(),
+                )
+                records.append(NODE_RECORD.encode(record))
+        return records
 
     def _port(self, gid: Gid, lid: int) -> SimulatedPort:
         if gid == NO_GID and not lid:

@@ -126,8 +126,8 @@ class Subnet:
         else:
             port_at = self._by_lid.get(target.lid)
             is_there = port_at and (target.gid is None or target.gid in port_at.state.gids)
-            if port_at and is_there and target.qpn in port_at.channels:
-                channels.append(port_at.channels[target.qpn])
+            if port_at and is_there:
+                channels = port_at.channels_on(target.qpn)
         for channel in channels:
             if channel.port.state.active and may_talk(packet.pkey, channel.pkey):
                 channel.deliver(packet.datagram)
