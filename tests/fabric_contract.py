@@ -2,7 +2,8 @@
 
 They need a fixture `host`: host1 of a subnet like the lab's, with a subnet manager, and with the
 partitions 0xffff and 0x8002. It has a `fabric`, and `async set_cable(plugged)`. `SaContract` also
-needs a fixture `transport`, "verbs" or "umad".
+needs a fixture `transport`, "verbs" or "umad". Only `ChannelContract` and the transport "verbs"
+need queue pairs.
 """
 
 import struct
@@ -117,6 +118,15 @@ class DeviceContract(Contract):
         finally:
             await host.set_cable(True)
 
+    async def test_closing_takes_the_mad_channels_along_and_can_be_repeated(self, device):
+        channel = device.open_mad_channel(1, 0, 1)
+        device.close()
+        device.close()
+        with pytest.raises(FabricError):
+            await channel.send(Target(1, 1), path_query(1))
+
+
+class ChannelContract(Contract):
     async def test_closing_takes_the_channels_along_and_can_be_repeated(self, device, pair):
         pair[0].attach(MGID, 0xC001)
         device.close()
@@ -126,8 +136,6 @@ class DeviceContract(Contract):
         with pytest.raises(FabricError):
             await pair[0].send(to(pair[1]), mad(1))
 
-
-class ChannelContract(Contract):
     @pytest.mark.parametrize("gid", [None, GID])
     async def test_a_datagram_tells_its_sender(self, pair, gid):
         a, b = pair

@@ -1,36 +1,29 @@
-"""The back end for real adapters, over pyverbs. Importing this module does not need pyverbs."""
+"""The back ends for real adapters. Importing this module does not need pyverbs."""
 
 from __future__ import annotations
 
-import logging
 import os
-import sys
 
+from .device import LinuxDevice
 from .interface import Device, DeviceInfo, FabricError, FabricUnavailable
+from .pyverbs_loader import load_pyverbs
 from .sysfs import Sysfs
+from .umad_device import UmadDevice
 from .verbs_native import Libibverbs, ListedDevice
 
 
-class VerbsFabric:
-    def __init__(self) -> None:
-        # Otherwise libibverbs refuses to free the objects of a device that has been removed.
-        os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
-        root = logging.getLogger()
-        handlers, level = root.handlers[:], root.level
-        try:
-            from .verbs_device import VerbsDevice
+class UmadFabric:
+    """Devices, ports, events and the SA, but no queue pairs. It needs libibverbs, not pyverbs."""
 
+    _device_class: type[LinuxDevice] = UmadDevice
+
+    def __init__(self) -> None:
+        try:
             self._library = Libibverbs()
-        except (ImportError, OSError) as error:
+        except OSError as error:
             raise FabricUnavailable(
-                f"cannot load pyverbs in {sys.executable} ({error}): install the package "
-                "python3-pyverbs, or try `ibacm --simulate 4`, which needs no InfiniBand"
+                f"cannot load libibverbs ({error}): install the package libibverbs or libibverbs1"
             ) from None
-        finally:
-            # Importing pyverbs makes the root logger print to standard error.
-            root.handlers[:] = handlers
-            root.setLevel(level)
-        self._device_class = VerbsDevice
         self._sysfs = Sysfs()
 
     def devices(self) -> list[DeviceInfo]:
@@ -49,3 +42,18 @@ class VerbsFabric:
         # Neither the name, which can change, nor the GUID, which SR-IOV functions can share.
         key = listed.uverbs, listed.kernel_index, self._sysfs.incarnation(listed.uverbs)
         return DeviceInfo(key, listed.name)
+
+
+class VerbsFabric(UmadFabric):
+    """With queue pairs, over pyverbs. Raises `PyverbsUnavailable` if that cannot be used."""
+
+    def __init__(self) -> None:
+        # Otherwise libibverbs refuses to free the objects of a device that has been removed.
+        os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
+        self._device_class = load_pyverbs()
+        super().__init__()
+
+
+def fabric_for(addr_prot: str) -> UmadFabric:
+    """Only the multicast address protocol needs queue pairs."""
+    return UmadFabric() if addr_prot == "none" else VerbsFabric()

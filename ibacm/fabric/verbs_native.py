@@ -7,10 +7,11 @@ reads that cannot crash, so a pyverbs with another layout gives an error and not
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char, c_char_p, c_int, c_uint16, c_uint32, c_void_p
 from typing import Any, NamedTuple, TypeVar
 
@@ -106,6 +107,13 @@ def _first_field(wrapper: Any) -> int:
     return int(_peek(_Pointer, id(wrapper) + base.__basicsize__).value)
 
 
+def context_address(context: Any) -> int:
+    """Not `context.context`: reading it crashes pyverbs before 61, which has no version to ask."""
+    address = _first_field(context)
+    _prove(_peek(_Context, address).cmd_fd == context.cmd_fd, _Context)
+    return address
+
+
 def abandon(wrapper: Any) -> None:
     """Keep a wrapper that would not close: its destructor would try again, on a freed context."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(wrapper))
@@ -115,6 +123,7 @@ class Libibverbs:
     def __init__(self) -> None:
         self.c = ctypes.CDLL("libibverbs.so.1", use_errno=True)
         self.c.ibv_get_device_list.restype = POINTER(POINTER(_Device))
+        self.c.ibv_open_device.restype = c_void_p
         for function in self.c.ibv_attach_mcast, self.c.ibv_detach_mcast:
             function.argtypes = c_void_p, c_char_p, c_uint16
 
@@ -124,36 +133,55 @@ class Libibverbs:
         pyverbs opens a device by that name. After a rename the next adapter gets the old name
         from the kernel, and could not be told from the first.
         """
+        listed = []
+        with self._device_list() as pointers:
+            for pointer in pointers:
+                device = pointer.contents
+                uverbs = os.fsdecode(device.uverbs)
+                name = current_name(uverbs, os.fsdecode(device.name))
+                device.name = os.fsencode(name)
+                listed.append(ListedDevice(name, uverbs, self._kernel_index(pointer)))
+        return listed
+
+    def open_device(self, listed: ListedDevice) -> int:
+        """The address of a new context."""
+        with self._device_list() as pointers:
+            for pointer in pointers:
+                if os.fsdecode(pointer.contents.uverbs) == listed.uverbs:
+                    if address := self.c.ibv_open_device(pointer):
+                        return int(address)
+                    cause = os.strerror(ctypes.get_errno())
+                    raise FabricError(f"cannot open {listed.name}: {cause}")
+        raise FabricError(f"{listed.name} has gone")
+
+    def _kernel_index(self, device: Any) -> int:
+        """-1 if unknown. An old libibverbs lacks this function."""
+        function = getattr(self.c, "ibv_get_device_index", None)
+        return int(function(device)) if function else -1
+
+    @contextlib.contextmanager
+    def _device_list(self) -> Iterator[list[Any]]:
         count = c_int()
         devices = self.c.ibv_get_device_list(ctypes.byref(count))
         if not devices:
             code = ctypes.get_errno()
             if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise FabricError(f"cannot list the RDMA devices: {os.strerror(code)}")
-            return []  # the kernel has no RDMA support, or not yet
+            yield []  # the kernel has no RDMA support, or not yet
+            return
         try:
-            listed = []
-            for pointer in devices[: count.value]:
-                device = pointer.contents
-                uverbs = os.fsdecode(device.uverbs)
-                name = current_name(uverbs, os.fsdecode(device.name))
-                device.name = os.fsencode(name)
-                listed.append(ListedDevice(name, uverbs, self.c.ibv_get_device_index(pointer)))
-            return listed
+            yield devices[: count.value]
         finally:
             self.c.ibv_free_device_list(devices)
 
 
 class NativeContext:
-    """An open pyverbs `Context`, as libibverbs sees it."""
+    """An open `struct ibv_context`."""
 
-    def __init__(self, library: Libibverbs, context: Any) -> None:
+    def __init__(self, library: Libibverbs, address: int) -> None:
         self._c = library.c
-        # Not `context.context`: reading it crashes pyverbs before 61, which has no version to ask.
-        self._address = _first_field(context)
-        fields = _peek(_Context, self._address)
-        _prove(fields.cmd_fd == context.cmd_fd, _Context)
-        self.event_fd: int = fields.async_fd
+        self._address = address
+        self.event_fd: int = _peek(_Context, address).async_fd
         os.set_blocking(self.event_fd, False)
 
     def completion_fd(self, channel: Any) -> int:

@@ -38,6 +38,12 @@ def test_the_contract_and_what_is_particular_to_verbs_and_umad(lab):
     lab.run("host1", *pytest, inside, timeout=280)
 
 
+def test_the_contract_without_pyverbs(lab):
+    inside = Path(__file__).with_name("inside_umad_fabric.py")
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-W", "error"]
+    lab.run("host1", *pytest, inside, timeout=280)
+
+
 def test_the_trace_has_all_that_was_sent_while_the_switch_lagged(lab):
     switch = int((lab.folder / "pids/fabric").read_text().split()[0])
     resume = threading.Timer(0.2, os.kill, [switch, signal.SIGCONT])

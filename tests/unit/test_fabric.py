@@ -90,17 +90,42 @@ def test_a_node_that_is_no_umad_device_is_named(tmp_path, exists):
         MadChannel(str(node), 0, 1)
 
 
-def test_without_pyverbs_one_line_says_what_to_do():
-    program = """
-import sys
-sys.modules["pyverbs"] = None
-from ibacm.fabric.interface import FabricUnavailable
-from ibacm.fabric.verbs import VerbsFabric
+def pyverbs_error(setup):
+    program = f"""
+import pathlib, sys, types
+from ibacm.fabric import pyverbs_loader, verbs
+{setup}
 try:
-    VerbsFabric()
-except FabricUnavailable as error:
+    verbs.VerbsFabric()
+except pyverbs_loader.PyverbsUnavailable as error:
     print(error)
 """
     (line,) = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert "python3-pyverbs" in line
+    assert "`addr_prot none`" in line
     assert "--simulate" in line
+    return line
+
+
+OURS = sys.version_info.minor
+
+
+@pytest.mark.parametrize(
+    ("folder", "tag", "advice"),
+    [
+        ("share", "", "install the package python3-pyverbs"),
+        ("lib64/python3.6/site-packages", "36m", f"for Python 3.6, and this is 3.{OURS}: build"),
+        ("lib/python3/dist-packages", "399", "run ibacm with Python 3.99"),
+        ("lib/python3/dist-packages", f"3{OURS}", "--system-site-packages"),
+    ],
+)
+def test_without_pyverbs_one_line_says_what_to_do(tmp_path, folder, tag, advice):
+    module = tmp_path / folder / f"pyverbs/device.cpython-{tag}-x86_64-linux-gnu.so"
+    module.parent.mkdir(parents=True)
+    module.touch()
+    setup = f"sys.modules['pyverbs'] = None; pyverbs_loader._SYSTEM = pathlib.Path('{tmp_path}')"
+    assert advice in pyverbs_error(setup)
+
+
+def test_a_pyverbs_that_is_too_old_is_named():
+    setup = "sys.modules['pyverbs.device'] = types.SimpleNamespace(Context=object)"
+    assert "older than version 32" in pyverbs_error(setup)

@@ -3,12 +3,13 @@
 import subprocess
 import sys
 
+import pytest
 import trio
 
 from ibacm.config.load import Config
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.interface import PortState
-from ibacm.fabric.verbs import VerbsFabric
+from ibacm.fabric.verbs import UmadFabric, VerbsFabric
 from ibacm.kernel import ls_messages, netlink
 from tests.guest.inside.system import PATIENCE, eventually, listeners, shell
 from tests.waiting import wait_for
@@ -38,21 +39,26 @@ def test_the_program_notices_a_device_come_go_and_change_its_name(dummy1, tmp_pa
     assert log.read_text().count("device rxe0") == 1
 
 
-class EthernetAsInfiniBand(VerbsFabric):
+class EthernetAsInfiniBand:
     """Soft-RoCE with ports that look unplugged, so that the daemon keeps its devices open."""
 
+    def __init__(self, fabric):
+        self._fabric = fabric
+        self.devices = fabric.devices
+
     def open(self, info):
-        device = super().open(info)
+        device = self._fabric.open(info)
         device.read_port = lambda number: PortState(active=False)
         return device
 
 
-async def test_a_device_that_the_daemon_holds_open_can_be_removed(dummy1, host, log, caplog):
+@pytest.mark.parametrize("kind", [VerbsFabric, UmadFabric])
+async def test_a_device_that_the_daemon_holds_open_can_be_removed(kind, dummy1, host, log, caplog):
     def holds(device):
         return " ctx 1 " in shell(f"rdma resource show {device}")
 
     async with trio.open_nursery() as nursery:
-        daemon = Daemon(Config(), EthernetAsInfiniBand(), host, log, "guest")
+        daemon = Daemon(Config(), EthernetAsInfiniBand(kind()), host, log, "guest")
         await nursery.start(daemon.run, Sockets([]))
         shell("rdma link add rxe1 type rxe netdev dummy1")
         await eventually(lambda: holds("rxe1"))

@@ -16,7 +16,7 @@ from pyverbs.qp import QPAttr
 from ibacm.fabric.interface import FabricError, Target
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.fabric.umad import MadChannel
-from ibacm.fabric.verbs import VerbsFabric
+from ibacm.fabric.verbs import UmadFabric, VerbsFabric
 from libacm.addresses import Gid
 from tests.fabric_contract import INFORM_INFO, SET, mad, path_query, receive, sa_mad
 from tests.guest.inside.system import PATIENCE, shell
@@ -103,6 +103,21 @@ async def test_events_name_their_port(device):
     shell("ip link set verbs-net down")
     with trio.fail_after(PATIENCE):
         assert await device.wait_event() == {1}
+
+
+async def test_without_pyverbs_a_device_reads_the_same_and_has_events(device):
+    fabric = UmadFabric()
+    with closing(fabric.open(listed(fabric)["verbs0"])) as plain:
+        assert (plain.guid, plain.port_count, plain.read_port(1)) == (device.guid, 1, None)
+        assert plain._read_gids(1) == device._read_gids(1) != ()
+        ours, theirs = plain._query_port(1), device._query_port(1)
+        for name, _ in ours._fields_:
+            if name not in ("capabilities_and_counters", "spare"):
+                assert getattr(ours, name) == getattr(theirs, name), name
+        shell("ip link set verbs-net down")
+        with trio.fail_after(PATIENCE):
+            assert await plain.wait_event() == {1}
+    assert " ctx 1 " in shell("rdma resource show verbs0")
 
 
 def test_a_key_survives_a_rename_but_not_a_reload(fabric, device):
