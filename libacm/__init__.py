@@ -85,7 +85,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # Only those who use `libacm.aio` pay for importing trio.
+        # Only those who use `libacm.aio` pay for importing anyio.
         if name == "aio":
             return importlib.import_module(".aio", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

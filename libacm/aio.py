@@ -1,4 +1,4 @@
-"""The client for trio.
+"""The client for asyncio and trio.
 
 async with libacm.aio.connect() as acm:
     path = await acm.resolve("host2")
@@ -7,30 +7,57 @@ async with libacm.aio.connect() as acm:
 from __future__ import annotations
 
 import contextlib
-import math
+import socket
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-import trio
+import anyio
+import anyio.abc
+import anyio.lowlevel
 
 from . import operations
+from .connection import no_answer
 from .errors import AcmError
+from .limiter import ConnectionLimiter
 from .path import PathRecord
+from .pipeline import SharedConnection
 from .pool import Pool
-from .queries import AnyAddress, nodelay_flag, path_query, queries_for, query_for, to_source
+from .queries import (
+    AnyAddress,
+    Query,
+    nodelay_flag,
+    path_query,
+    queries_for,
+    query_for,
+    read_outcome,
+    to_source,
+)
 from .reports import Endpoint
 from .services import ServiceName
-from .steps import DEFAULT_TIMEOUT, Deadline, InThread, Pause, Ready, Result, Steps
+from .steps import DEFAULT_TIMEOUT, Deadline, Result, Steps
+from .waiting import run_steps
 from .wire import QUERY_SA, Counters
 
 __all__ = ["Client", "connect"]
 
 
-class Client(trio.abc.AsyncResource):
+class _Sharing(NamedTuple):
+    """What the tasks of one process share."""
+
+    limiter: ConnectionLimiter
+    connection: SharedConnection
+
+
+class Client(anyio.abc.AsyncResource):
     """`libacm.Client` with methods to await. Tasks may share it, and any call may be cancelled."""
 
     def __init__(self, service: ServiceName = None, timeout: float | None = DEFAULT_TIMEOUT):
-        self._pool = Pool(service, timeout, trio.Semaphore)
+        self._pool = Pool(
+            service,
+            timeout,
+            lambda count: _Sharing(ConnectionLimiter(count), SharedConnection(service)),
+        )
+        self._pool_calls = 0
 
     async def resolve(
         self,
@@ -39,7 +66,7 @@ class Client(trio.abc.AsyncResource):
         nodelay: bool = False,
     ) -> PathRecord:
         query = query_for(destination, to_source(source), nodelay_flag(nodelay))
-        return await self._run(operations.resolve, query)
+        return await self._resolve(query)
 
     async def resolve_many(
         self,
@@ -53,10 +80,10 @@ class Client(trio.abc.AsyncResource):
         return operations.paths_of(await self._run(operations.resolve_all, queries, progress))
 
     async def resolve_path(self, path: PathRecord, nodelay: bool = False) -> PathRecord:
-        return await self._run(operations.resolve, path_query(path, nodelay_flag(nodelay)))
+        return await self._resolve(path_query(path, nodelay_flag(nodelay)))
 
     async def query_sa(self, path: PathRecord) -> PathRecord:
-        return await self._run(operations.resolve, path_query(path, QUERY_SA))
+        return await self._resolve(path_query(path, QUERY_SA))
 
     async def perf(self, endpoint: AnyAddress = 0) -> Counters:
         return await self._run(operations.perf, endpoint)
@@ -66,43 +93,56 @@ class Client(trio.abc.AsyncResource):
 
     async def aclose(self) -> None:
         self._pool.close()
-        await trio.lowlevel.checkpoint()
+        for part in self._pool.limiter():
+            part.close()
+        await anyio.lowlevel.checkpoint()
 
-    async def _run(self, operation: Callable[..., Steps[Result]], *arguments: Any) -> Result:
-        deadline = Deadline(self._pool.timeout, trio.current_time)
-        turns = self._pool.turns()
-        with trio.move_on_after(self._pool.timeout) as waiting:
-            await turns.acquire()
-        if waiting.cancelled_caught:
-            raise self._pool.busy()
-        steps = self._pool.run(operation, deadline, arguments)
+    async def _resolve(self, query: Query) -> PathRecord:
+        """Calls that overlap share a pipelined connection, if the daemon allows that."""
+        deadline = Deadline(self._pool.timeout, anyio.current_time)
+        shared, reply = self._pool.limiter().connection, None
+        if self._pool_calls and not self._pool.is_closed:
+            with anyio.move_on_after(deadline.timeout) as waiting:
+                reply = await shared.resolve(query, deadline)
+            if waiting.cancelled_caught:
+                raise no_answer(shared.service_name, deadline)
+        if reply is None:
+            return await self._run(operations.resolve, query, deadline=deadline)
+        outcome = read_outcome(query, reply)
+        if isinstance(outcome, AcmError):
+            raise outcome
+        return outcome.path
+
+    async def _run(
+        self,
+        operation: Callable[..., Steps[Result]],
+        *arguments: Any,
+        deadline: Deadline | None = None,
+    ) -> Result:
+        """Carry out one of `operations` on a connection that nothing else uses meanwhile."""
+        pool = self._pool
+        deadline = deadline or Deadline(pool.timeout, anyio.current_time)
+        limiter, shared = pool.limiter()
+
+        def abandon(sock: socket.socket) -> None:
+            if shared.refused_at and not pool.is_closed:
+                limiter.keep_until_answered(sock)
+            else:
+                sock.close()
+
+        self._pool_calls += 1
         try:
-            while True:
-                await _wait(next(steps))
-        except StopIteration as done:
-            result: Result = done.value
-            return result
-        finally:
-            steps.close()
-            turns.release()
-
-
-async def _wait(step: Ready | Pause | InThread) -> None:
-    with trio.move_on_after(step.seconds):
-        if isinstance(step, Ready):
-            wait = trio.lowlevel.wait_writable if step.writable else trio.lowlevel.wait_readable
-            await wait(step.socket)
-        elif isinstance(step, InThread):
-            # Under trio's shared limit, 40 slow name lookups would hold up all the others.
-            unlimited = trio.CapacityLimiter(math.inf)
+            with anyio.CancelScope(deadline=deadline.end) as waiting:
+                await limiter.acquire()
+            if waiting.cancelled_caught:
+                raise pool.busy()
             try:
-                await trio.to_thread.run_sync(
-                    step.function, abandon_on_cancel=True, limiter=unlimited
-                )
-            except RuntimeError:  # out of threads; the caller asks again
-                await trio.sleep(0.05)
-        else:
-            await trio.sleep_forever()
+                return await run_steps(pool.run(operation, deadline, arguments, abandon))
+            finally:
+                limiter.release()
+                pool.close_idle(keep=limiter.limit)
+        finally:
+            self._pool_calls -= 1
 
 
 @contextlib.asynccontextmanager

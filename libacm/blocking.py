@@ -95,8 +95,8 @@ def run(client: Client, operation: Callable[..., Steps[Result]], *arguments: Any
     """Carry out one of `operations`, blocking at each step."""
     pool = client._pool
     deadline = Deadline(pool.timeout, time.monotonic)
-    turns = pool.turns()
-    while not turns.acquire(timeout=deadline.left()):
+    limiter = pool.limiter()
+    while not limiter.acquire(timeout=deadline.left()):
         if not deadline.left():
             raise pool.busy()
     steps = pool.run(operation, deadline, arguments)
@@ -114,14 +114,14 @@ def run(client: Client, operation: Callable[..., Steps[Result]], *arguments: Any
         return result
     finally:
         steps.close()
-        turns.release()
+        limiter.release()
 
 
 def _run_in_thread(step: InThread) -> None:
     thread = threading.Thread(target=step.function, daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # out of threads, or the interpreter is exiting: late beats never
+    except RuntimeError:  # out of threads, or the interpreter is exiting; this ignores the time-out
         step.function()
     else:
         thread.join(step.seconds)

@@ -23,11 +23,12 @@ from .steps import Deadline, Ready, Steps
 from .wire import HEADER, ByteOrder, Opcode, Status
 
 WINDOW = 256
-# How long a list waits behind one request before we ask whether it has to, and how long we ask.
+# If a list's first reply takes this long, a probe finds out whether the daemon can pipeline.
 _PROBE_AFTER = 0.05
 _PROBE_TIMEOUT = 2.0
 
 _SIZE = HEADER.size
+_LONG_REPLIES = (Opcode.EP_QUERY, Opcode.NODE_QUERY)
 # The C daemon marks some refusals as replies, but never these outcomes of a lookup.
 _LOOKUP_OUTCOMES = (Status.SUCCESS, Status.ENODATA, Status.ETIMEDOUT)
 
@@ -42,7 +43,7 @@ def split_replies(buffer: bytearray, opcode: int) -> Iterator[bytes]:
         if opcode == Opcode.PERF_QUERY:
             order = counters_order(bytes(length_field))
         length = int.from_bytes(length_field, order)
-        if length < _SIZE or (length > wire.MAX_REQUEST and opcode != Opcode.EP_QUERY):
+        if length < _SIZE or (length > wire.MAX_REQUEST and opcode not in _LONG_REPLIES):
             raise nonsense(f"its length is {length}")
         if len(buffer) < length:
             return
@@ -60,8 +61,12 @@ def _is_lookup_outcome(request: bytes, reply: bytes) -> bool:
 class Connection:
     """Connects when it is first needed, and again after the daemon has gone away."""
 
-    def __init__(self, service: ServiceName) -> None:
+    def __init__(
+        self, service: ServiceName, abandon: Callable[[socket.socket], None] | None = None
+    ) -> None:
+        """`abandon` takes over the socket of a call that was cancelled or has timed out."""
         self._service = service
+        self._abandon = abandon
         self._socket: socket.socket | None = None
         self._tid = 0
         self._answered = 0
@@ -107,26 +112,32 @@ class Connection:
             try:
                 sock = yield from self.open(deadline)
                 if (
-                    yield from self._converse(sock, requests, unsent, in_flight, deliver, deadline)
+                    yield from self._send_and_receive(
+                        sock, requests, unsent, in_flight, deliver, deadline
+                    )
                 ):
                     return
-            except BaseException:
+            except BaseException as error:
+                is_abandoned = in_flight and isinstance(error, (GeneratorExit, ServiceTimeout))
+                if is_abandoned and self._abandon:
+                    self._socket = None
+                    self._abandon(sock)
                 self.close()
                 raise
             self.close()
-            # Asking twice is harmless. A new socket that brought no reply would only do so again.
+            # Requests are safe to repeat, but not worth repeating if a new socket got no reply.
             if not was_open and self._answered == answered:
                 raise ConnectionLost(
                     errno.ECONNRESET,
                     f"{self.service_name} hung up without an answer; check that it is an ibacm, "
                     "and see its log",
                 )
-            # On an old socket the likelier cause is a restart; a daemon of 2011 will do it again.
+            # The daemon of 2011 hangs up on pipelining. On an old socket, assume a restart.
             if len(in_flight) > 1 and not was_open:
                 self._hung_up_on_pipelining = True
             unsent.extendleft(reversed(in_flight.values()))
 
-    def _converse(
+    def _send_and_receive(
         self,
         sock: socket.socket,
         requests: Sequence[bytes],
@@ -146,7 +157,7 @@ class Connection:
                 tid = self._tid.to_bytes(8, "big")
                 in_flight[tid] = index
                 outgoing += requests[index][:TID_AT] + tid + requests[index][_SIZE:]
-            if outgoing and not _send(sock, outgoing):
+            if outgoing and not send(sock, outgoing):
                 return False
 
             # Wait to write only if no reply is due. A daemon that is blocked on writing to us
@@ -160,7 +171,7 @@ class Connection:
             )
 
             answered = self._answered
-            if not _receive(sock, incoming):
+            if not receive(sock, incoming):
                 return False
             for reply in split_replies(incoming, opcode):
                 found = in_flight.pop(reply[TID_AT:_SIZE], None)
@@ -172,11 +183,11 @@ class Connection:
                 deliver(found, reply)
             if self._answered == answered:
                 if not deadline.left():
-                    raise _no_answer(self.service_name, deadline)
+                    raise no_answer(self.service_name, deadline)
                 if may_probe:
                     self._pipelines = yield from self._probe(deadline.within(_PROBE_TIMEOUT))
         if incoming:
-            self.close()  # whatever trails the last reply must not open the next one
+            self.close()  # or these stray bytes would be read as the start of the next reply
         return True
 
     def _learn_from(self, request: bytes, reply: bytes) -> None:
@@ -184,24 +195,37 @@ class Connection:
             self._pipelines = bool(reply[1] & wire.REPLY)
 
     def _probe(self, deadline: Deadline) -> Steps[bool]:
-        """Pipeline two queries that are not counted, on a connection that may be lost."""
-        spare = Connection(self._service)
-        spare._pipelines = True
-        requests = [counters_request(0)] * 2
+        """Whether the daemon can pipeline. Uses a spare connection, since C hangs up."""
         try:
-            sock = yield from spare.open(deadline)
-            return (
-                yield from spare._converse(
-                    sock, requests, deque([0, 1]), {}, lambda *_: None, deadline
-                )
-            )
+            _, sock = yield from open_pipelined(self._service, deadline)
         except ServiceError:
             return False
-        finally:
-            spare.close()
+        if sock is not None:
+            sock.close()
+        return sock is not None
 
 
-def _send(sock: socket.socket, buffer: bytearray) -> bool:
+def open_pipelined(
+    service: ServiceName, deadline: Deadline
+) -> Steps[tuple[str, socket.socket | None]]:
+    """The service's name, and a socket if it answers two pipelined counter queries."""
+    probe = Connection(service)
+    probe._pipelines = True
+    requests, sock = [counters_request(0)] * 2, None
+    try:
+        opened = yield from probe.open(deadline)
+        if (
+            yield from probe._send_and_receive(
+                opened, requests, deque([0, 1]), {}, lambda *_: None, deadline
+            )
+        ):
+            sock, probe._socket = probe._socket, None
+    finally:
+        probe.close()
+    return probe.service_name, sock
+
+
+def send(sock: socket.socket, buffer: bytearray) -> bool:
     """Send as much as fits. False if the daemon hung up."""
     try:
         del buffer[: sock.send(buffer, socket.MSG_NOSIGNAL)]
@@ -210,7 +234,7 @@ def _send(sock: socket.socket, buffer: bytearray) -> bool:
     return True
 
 
-def _receive(sock: socket.socket, buffer: bytearray) -> bool:
+def receive(sock: socket.socket, buffer: bytearray) -> bool:
     """Add what has arrived. False if the daemon hung up."""
     try:
         data = sock.recv(wire.MAX_REPLY)
@@ -220,7 +244,7 @@ def _receive(sock: socket.socket, buffer: bytearray) -> bool:
     return bool(data)
 
 
-def _no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:
+def no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:
     return ServiceTimeout(
         errno.ETIMEDOUT,
         f"no answer from {service_name} in {deadline.timeout:g} s; "

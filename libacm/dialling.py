@@ -19,7 +19,7 @@ _UNINFORMATIVE = (errno.ENOENT, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.E
 
 
 def dial(name: ServiceName, deadline: Deadline) -> Steps[tuple[Service, socket.socket]]:
-    """Try each address of each candidate in turn. Of several failures, tell the most telling."""
+    """Try each address of each candidate in turn. Raises the most informative failure."""
     failures: list[tuple[Service, OSError]] = []
     for service in candidates(name):
         try:

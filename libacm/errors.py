@@ -42,7 +42,7 @@ class Overloaded(AcmError):
 
 
 class ServiceError(AcmError):
-    """The trouble is in reaching the daemon, not in what was asked."""
+    """The daemon could not be reached, or did not answer properly."""
 
     service: str | None = None  # set if no connection could be made
 

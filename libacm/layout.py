@@ -71,13 +71,13 @@ class Layout(Generic[Record]):
         self._pick = operator.itemgetter(*(field.word for field in self._fields), 0)
         self._bit_fields = [(index, each.shift, each.mask) for index, each in numbered if each.mask]
         self._converted = [(index, each.decode) for index, each in numbered if each.decode]
-        # Likewise `encode`: it takes each word from its first field, and then mends the others.
+        # `encode` takes each word from its first field, and then adds the others.
         firsts = {field.word: field.name for field in reversed(self._fields)}
         self._take = operator.attrgetter(
             *(firsts[word] for word in range(self._words)), "__class__"
         )
         self._shared_words = sorted({field.word for field in self._fields if field.mask})
-        self._to_mend = [field for field in self._fields if field.mask or field.encode]
+        self._to_encode = [field for field in self._fields if field.mask or field.encode]
 
     def _add(self, member: Any) -> str:
         if member.name is None:
@@ -120,7 +120,7 @@ class Layout(Generic[Record]):
         *words, _ = self._take(record)
         for word in self._shared_words:
             words[word] = 0
-        for name, word, shift, mask, _, encode in self._to_mend:
+        for name, word, shift, mask, _, encode in self._to_encode:
             value = getattr(record, name)
             if encode:
                 words[word] = encode(value)

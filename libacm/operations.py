@@ -43,7 +43,7 @@ def resolve_all(
     """An outcome for each query, in order. Every answer starts the time-out anew."""
     outcomes: list[Outcome | None] = [None] * len(queries)
 
-    def settle(index: int, outcome: Outcome) -> None:
+    def record(index: int, outcome: Outcome) -> None:
         outcomes[index] = outcome
         if progress is not None:
             progress()
@@ -52,15 +52,15 @@ def resolve_all(
     batch: list[tuple[int, Query]] = []
     for index, query in enumerate(queries):
         if isinstance(query, AcmError):
-            settle(index, query)
+            record(index, query)
         else:
             batch.append((index, query))
     try:
-        yield from _resolve_batch(connection, deadline, batch, settle)
+        yield from _resolve_batch(connection, deadline, batch, record)
     except ServiceError as error:
         for index, _ in batch:
             if outcomes[index] is None:
-                settle(index, error)
+                record(index, error)
     return cast("list[Outcome]", outcomes)
 
 
@@ -68,7 +68,7 @@ def _resolve_batch(
     connection: Connection,
     deadline: Deadline,
     batch: list[tuple[int, Query]],
-    settle: Callable[[int, Outcome], None],
+    record: Callable[[int, Outcome], None],
     may_borrow: bool = True,
 ) -> Steps[None]:
     """Resolve numbered queries. Names that lack a source borrow one, if the daemon insists."""
@@ -88,14 +88,14 @@ def _resolve_batch(
         index, query = batch[place]
         if reply[STATUS_AT] == needs_source and query.lacks_source and not final:
             refused.append((place, reply))
-            # One refusal teaches us enough, and each counts as an error in the daemon.
+            # Hold back the rest: each refusal counts as an error in the daemon.
             postponed.extend(unsent)
             unsent.clear()
             return
         outcome = read_outcome(query, reply)
         if source and query.lacks_source and isinstance(outcome, Answer):
             outcome = Answer(outcome.path, source)
-        settle(index, outcome)
+        record(index, outcome)
 
     requests = [request(query) for _, query in batch]
     yield from connection.exchange(requests, unsent, deliver, deadline)
@@ -113,7 +113,7 @@ def _resolve_batch(
         for place, reply in refused:
             deliver(place, reply, final=True)
     again = [batch[place] for place in postponed]
-    yield from _resolve_batch(connection, deadline, again, settle, may_borrow=False)
+    yield from _resolve_batch(connection, deadline, again, record, may_borrow=False)
 
 
 def paths_of(outcomes: list[Outcome]) -> list[PathRecord | AcmError]:

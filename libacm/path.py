@@ -13,12 +13,15 @@ from .errors import AcmError, bad_argument
 from .layout import Layout, bits, converted
 
 MTU_BYTES = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
+_OMNI_PATH_MTU_BYTES = {6: 8192, 7: 10240}
 RATE_GBPS: dict[int, float] = {
     **{2: 2.5, 3: 10, 4: 30, 5: 5, 6: 20, 7: 40, 8: 60, 9: 80, 10: 120, 11: 14, 12: 56, 13: 112},
     **{14: 168, 15: 25, 16: 100, 17: 200, 18: 300, 19: 28, 20: 50, 21: 400, 22: 600, 23: 800},
     24: 1200,
 }
 SELECTOR_EXACTLY = 2
+
+_QPS_RTR = 2  # pyverbs has moved its enumerations between releases
 
 GID_FIELD = converted(Bytes(16), Gid, bytes)
 
@@ -67,7 +70,7 @@ class PathRecord:
     @property
     def mtu_bytes(self) -> int | None:
         """None if the code is unset or unknown."""
-        return MTU_BYTES.get(self.mtu)
+        return MTU_BYTES.get(self.mtu) or _OMNI_PATH_MTU_BYTES.get(self.mtu)
 
     @property
     def rate_gbps(self) -> float | None:
@@ -83,7 +86,8 @@ class PathRecord:
             from pyverbs.addr import GID, AHAttr, GlobalRoute
         except ImportError as error:
             raise AcmError(
-                errno.ENOSYS, "to_ah_attr needs pyverbs; install the package python3-pyverbs"
+                errno.ENOSYS,
+                "to_ah_attr and to_qp_attr need pyverbs; install the package python3-pyverbs",
             ) from error
         try:
             route = GlobalRoute(
@@ -107,6 +111,48 @@ class PathRecord:
             raise bad_argument(
                 f"a port, GID index or path field is out of range: {error}"
             ) from None
+
+    def to_qp_attr(
+        self,
+        port_num: int = 1,
+        *,
+        dest_qp_num: int = 0,
+        rq_psn: int = 0,
+        sq_psn: int = 0,
+        pkey_index: int = 0,
+        sgid_index: int = 0,
+        grh: bool = False,
+        ack_delay: int = 14,
+    ) -> Any:
+        """A pyverbs `QPAttr` that takes an RC or UC queue pair to RTR, and on to RTS.
+
+        `pkey_index` is the place of `pkey` in the port's table. The ACK time-out is twice the
+        packet lifetime, but at least `ack_delay`, the code for how long an adapter takes to reply.
+        """
+        address = self.to_ah_attr(port_num, sgid_index=sgid_index, grh=grh)
+        from pyverbs.qp import QPAttr
+
+        if self.mtu_bytes is None:
+            raise bad_argument(f"the path has no MTU (its code is {self.mtu}); resolve it first")
+        for name, value, width in (
+            ("dest_qp_num", dest_qp_num, 24),
+            ("rq_psn", rq_psn, 24),
+            ("sq_psn", sq_psn, 24),
+            ("pkey_index", pkey_index, 16),
+            ("ack_delay", ack_delay, 5),
+        ):
+            if not isinstance(value, int) or not 0 <= value < 1 << width:
+                raise bad_argument(f"{name} is from 0 to {(1 << width) - 1}, not {value!r}")
+        # Verbs has no codes for Omni-Path's larger MTUs.
+        made = QPAttr(qp_state=_QPS_RTR, port_num=port_num, path_mtu=min(self.mtu, max(MTU_BYTES)))
+        made.ah_attr, made.pkey_index = address, pkey_index
+        made.dest_qp_num, made.rq_psn, made.sq_psn = dest_qp_num, rq_psn, sq_psn
+        # These codes are powers of two, so adding 1 doubles the time.
+        made.timeout = min(max(self.packet_lifetime + 1, ack_delay), 31)
+        made.retry_cnt = made.rnr_retry = 7  # the most
+        made.min_rnr_timer = 12  # 0.64 ms; the default of 0 means 655 ms
+        made.max_rd_atomic = made.max_dest_rd_atomic = 1
+        return made
 
 
 PATH_RECORD = Layout(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import operator
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Any, NamedTuple, Union
 
 from . import wire
-from .addresses import ADDRESS_SIZE, Address, AddressType, Gid
+from .addresses import ADDRESS_SIZE, NO_GID, Address, AddressType, Gid
 from .errors import AcmError, bad_argument, nonsense, refusal
 from .path import PATH_RECORD, PathRecord
 from .wire import ENTRY, HEADER, Entry, Opcode, Status
@@ -128,7 +129,7 @@ def query_for(destination: object, source: Address | None, flags: int) -> Query:
 
 
 def queries_for(destinations: object, source: object, flags: int) -> list[Query | AcmError]:
-    """A bad destination spoils only its own place in the list."""
+    """A bad destination gets an error in its place in the list."""
     if isinstance(destinations, (str, bytes)) or not isinstance(destinations, Iterable):
         raise bad_argument(f"a list of destinations is needed, not {destinations!r}")
     source_address = to_source(source)
@@ -160,10 +161,29 @@ def _chosen_source(after_path: bytes) -> Address | None:
 
 def _refusal(query: Query, status: int) -> AcmError:
     target = query.destination
-    if isinstance(target, PathRecord):
-        task = f"resolve LID {target.dlid}" if target.dlid else f"resolve GID {target.dgid}"
-    else:
+    if not isinstance(target, PathRecord):
         task = f"resolve {target}" + (f" from {query.source}" if query.source else "")
+    elif target.dlid:
+        task = f"resolve LID {target.dlid}"
+    else:
+        task = "resolve destination 0" if target.dgid == NO_GID else f"resolve GID {target.dgid}"
     if status == Status.ENODATA and query.flags & wire.NODELAY:
         return refusal(status, task, "it is not cached yet; ask again soon, or without nodelay")
-    return refusal(status, task)
+    error = refusal(status, task)
+    for address in target, query.source:
+        if isinstance(address, Address) and _may_be_a_gid(address, query, status):
+            error.strerror = (
+                f"{error.strerror}. The text {address} was taken for an IPv6 address; "
+                f"if it is a GID, pass libacm.Gid('{address}')"
+            )
+            error.args = error.errno, error.strerror
+            break
+    return error
+
+
+def _may_be_a_gid(address: Address, query: Query, status: int) -> bool:
+    """The usual subnet prefixes are fe80:: and fec0::. Any other shows as having no IP route."""
+    if address.type is not AddressType.IPV6:
+        return False
+    has_no_route = query.source is None and status in (Status.ESRCADDR, errno.ENETUNREACH)
+    return address.data[0] == 0xFE or has_no_route

@@ -52,7 +52,7 @@ def counters_request(endpoint: int | Address, order: ByteOrder = "big") -> bytes
 
 
 def counters_order(length_field: bytes) -> ByteOrder:
-    """A reply of 2011 is in its host's order, which shows in a length that is otherwise absurd."""
+    """The daemon of 2011 replies in host order, so its length is too large if read big-endian."""
     return "big" if int.from_bytes(length_field, "big") <= wire.MAX_REQUEST else "little"
 
 

@@ -49,7 +49,7 @@ def parse_service(text: str) -> Service:
 
 
 def candidates(name: ServiceName) -> list[Service]:
-    """The services to try in turn. Found anew for each connection, as daemons come and go."""
+    """The services to try in turn. Looked up for each connection, as the daemon may change."""
     if name is None:
         name = os.environ.get("IBACM_SERVICE") or None
     if isinstance(name, os.PathLike):

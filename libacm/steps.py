@@ -1,8 +1,8 @@
-"""The seam between the protocol and its two faces.
+"""What lets the blocking client and the async client share the protocol code.
 
-All protocol logic is written once, as generators over non-blocking sockets. Where one would have
-to wait it yields a step, which the blocking client and the trio client each wait for in their own
-way. A step may end early or late: the generator looks for itself at what has happened.
+That code is written as generators over non-blocking sockets. Where one would have to wait it
+yields a step, and each client waits for the step in its own way. The wait may end early or late,
+so the generator checks the socket and the deadline again.
 """
 
 from __future__ import annotations
@@ -55,11 +55,11 @@ class Deadline:
         self.renew()
 
     def renew(self) -> None:
-        self._end = self._clock() + self.timeout
+        self.end = self._clock() + self.timeout
 
     def left(self) -> float:
         """Seconds, never negative, and at most a day, since poll() and locks have limits."""
-        return max(0.0, min(self._end - self._clock(), 86400.0))
+        return max(0.0, min(self.end - self._clock(), 86400.0))
 
     def within(self, seconds: float) -> Deadline:
         """This deadline, or an earlier one if it is more than `seconds` away."""
@@ -67,4 +67,4 @@ class Deadline:
 
     def share(self, parts: int) -> Deadline:
         """An earlier deadline, so that the first of several attempts leaves time for the rest."""
-        return Deadline((self._end - self._clock()) / parts, self._clock)
+        return Deadline((self.end - self._clock()) / parts, self._clock)

@@ -1,5 +1,6 @@
 """libacm and acme against the real C daemon, and against ours."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -71,6 +72,42 @@ async def test_the_trio_client_against_c(lab):
         assert len(await acm.endpoints()) == 2
 
 
+@pytest.mark.parametrize(("daemon", "dead"), [("ours", 10_000), ("c", 32)])
+def test_asyncio_tasks_on_dead_names_hold_up_no_hit(lab, daemon, dead):
+    # Nothing times out meanwhile, so a hit that waited for a dead name would never come.
+    getattr(lab, f"start_{daemon}")("host1", BASE_OPTIONS + "timeout 600000\n")
+
+    async def main():
+        async with libacm.aio.connect(lab.socket("host1"), timeout=200) as acm:
+            path = await acm.resolve("host2", "host1")
+            calls = [asyncio.ensure_future(acm.resolve(f"dead{n}", "host1")) for n in range(dead)]
+            await asyncio.sleep(0)
+            assert await acm.resolve("host2", "host1") == path
+            assert not all(call.done() for call in calls)
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
+            assert await acm.resolve("host2", "host1") == path
+
+    asyncio.run(main())
+
+
+def test_thousands_of_timed_out_tasks_leave_the_c_daemon_its_slots(lab):
+    lab.start_c("host1", BASE_OPTIONS + "timeout 600000\n")
+
+    async def main():
+        async with libacm.aio.connect(lab.socket("host1"), timeout=2) as acm:
+            calls = []
+            for number in range(3000):
+                calls.append(asyncio.ensure_future(acm.resolve(f"dead{number}", "host1")))
+                await asyncio.sleep(0.0005)  # so that they time out one after another
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert {type(outcome) for outcome in asyncio.run(main())} == {libacm.ServiceTimeout}
+    with libacm.connect(lab.socket("host1")) as acm:
+        assert 0 < acm.perf().resolve <= 64
+
+
 def test_the_fleet_form_reads_the_c_daemon_over_tcp(lab):
     theirs = lab.run("host3", C_ACME, "-S", "127.0.0.1", "-P").stdout.splitlines()[1]
     result = lab.run("host3", OUR_ACME, "-P", "127.0.0.1,127.0.0.2", check=False)
@@ -97,6 +134,19 @@ def test_address_attributes_of_a_routed_path():
     assert (Gid(made.dgid), made.hop_limit, made.traffic_class) == (path.dgid, 64, 8)
     with pytest.raises(libacm.InvalidRequest):
         path.to_ah_attr(256)
+
+
+def test_queue_pair_attributes():
+    path = PathRecord(dlid=7, slid=3, sl=5, mtu=4, packet_lifetime=18)
+    made = path.to_qp_attr(2, dest_qp_num=9, rq_psn=1, sq_psn=2, pkey_index=3)
+    assert (made.qp_state, made.port_num, made.path_mtu, made.timeout) == (2, 2, 4, 19)
+    assert (made.dest_qp_num, made.rq_psn, made.sq_psn, made.pkey_index) == (9, 1, 2, 3)
+    assert (made.ah_attr.dlid, made.ah_attr.sl, made.ah_attr.port_num) == (7, 5, 2)
+    odd = [PathRecord(mtu=7, packet_lifetime=lifetime).to_qp_attr() for lifetime in (0, 63)]
+    assert [(each.path_mtu, each.timeout) for each in odd] == [(5, 14), (5, 31)]
+    for bad in PathRecord().to_qp_attr, lambda: path.to_qp_attr(dest_qp_num=1 << 24):
+        with pytest.raises(libacm.InvalidRequest):
+            bad()
 
 
 def run_all(lab, commands):

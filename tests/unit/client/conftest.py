@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import socket
 import tempfile
@@ -48,7 +49,9 @@ def start():
 
 
 class BlockingTrioClient:
-    """The trio client behind plain methods, so that one test covers both faces."""
+    """The async client behind plain methods, so that one test covers every client."""
+
+    run = staticmethod(trio.run)
 
     def __init__(self, service, timeout):
         self._client = libacm.aio.Client(service, timeout)
@@ -56,10 +59,17 @@ class BlockingTrioClient:
 
     def __getattr__(self, name):
         method = getattr(self._client, "aclose" if name == "close" else name)
-        return lambda *arguments, **keywords: trio.run(lambda: method(*arguments, **keywords))
+        return lambda *arguments, **keywords: self.run(lambda: method(*arguments, **keywords))
 
 
-@pytest.fixture(params=[libacm.Client, BlockingTrioClient], ids=["blocking", "trio"])
+class BlockingAsyncioClient(BlockingTrioClient):
+    run = staticmethod(lambda function: asyncio.run(function()))
+
+
+@pytest.fixture(
+    params=[libacm.Client, BlockingTrioClient, BlockingAsyncioClient],
+    ids=["blocking", "trio", "asyncio"],
+)
 def client(request):
     with contextlib.ExitStack() as clients:
 

@@ -252,3 +252,31 @@ def test_a_daemon_that_always_hangs_up_is_asked_once(start, client):
     with pytest.raises(libacm.ConnectionLost):
         client(daemon).resolve("host2")
     assert [request[1] for request in daemon.requests] == [RESOLVE]
+
+
+@pytest.mark.parametrize(
+    ("destination", "source", "status", "is_hinted"),
+    [
+        (str(GID2), None, 7, True),
+        (str(GID2), "host1", 6, True),
+        ("host2", str(GID1), 7, True),
+        ("2001:db8::2", None, 7, True),
+        ("2001:db8::2", None, 6, False),
+        (GID2, None, 7, False),
+    ],
+)
+def test_a_gid_given_as_text_gets_a_hint(start, client, destination, source, status, is_hinted):
+    acm = client(start(Scripted(lambda request: reply_to(request, status=status))))
+    with pytest.raises(libacm.AcmError) as caught:
+        acm.resolve(destination, source)
+    message = str(pickle.loads(pickle.dumps(caught.value)))
+    assert ("taken for an IPv6 address; if it is a GID, pass libacm.Gid(" in message) == is_hinted
+
+
+def test_lid_0_is_not_called_a_gid(start, client):
+    with pytest.raises(libacm.BadDestination, match="cannot resolve destination 0: "):
+        client(start(Scripted(lambda request: reply_to(request, status=9)))).resolve(0)
+
+
+def test_omni_path_mtus():
+    assert [PathRecord(mtu=code).mtu_bytes for code in range(5, 9)] == [4096, 8192, 10240, None]

@@ -87,19 +87,6 @@ def test_threads_get_their_own_answers_over_few_connections(start):
     wait_for(lambda: daemon.open_connections() == 0)
 
 
-async def test_tasks_get_their_own_answers_over_few_connections(start):
-    daemon, lids = start(CDaemon()), {}
-
-    async def resolve(number):
-        lids[number] = (await acm.resolve(f"host{number}")).dlid
-
-    async with libacm.aio.connect(daemon.service) as acm, trio.open_nursery() as nursery:
-        for number in range(200):
-            nursery.start_soon(resolve, number)
-    assert lids == {number: number + 10 for number in range(200)}
-    assert len(daemon.connections) <= MAX_CONNECTIONS
-
-
 def test_a_slow_lookup_holds_up_no_other_thread_and_outlives_close(start):
     daemon = start(CDaemon())
     with ThreadPoolExecutor() as threads, libacm.connect(daemon.service) as acm:
@@ -200,7 +187,8 @@ def test_imports_are_lazy(start):
 import sys, libacm, ib_acme.cli
 
 assert ib_acme.cli.main(["-S", sys.argv[1], "-f", "n", "-d", "host[2-3]"]) == 0
-print({"trio", "pyverbs", "tqdm", "prometheus_client", "ClusterShell"} & set(sys.modules))
+slow = {"trio", "asyncio", "anyio", "pyverbs", "tqdm", "prometheus_client", "ClusterShell"}
+print(slow & set(sys.modules))
 print(libacm.aio.connect.__module__)
 """
     assert python(script, start(Daemon()).service).endswith("set()\nlibacm.aio\n")
