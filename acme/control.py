@@ -11,6 +11,7 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 import attrs
 
@@ -25,14 +26,17 @@ from ibacm.admin.protocol import (
     Request,
     simulation_socket,
 )
+from ibacm.admin.schema import Hello, Status, from_json
 from libacm.addresses import Address
 from libacm.services import LOCAL_SOCKETS, Service, candidates
+
+T = TypeVar("T")
 
 NEEDS_OURS = "this command needs the Python ibacm"
 
 _TRIES = 3
 _LONGEST_LINE = 64 << 20
-_LOCAL_HOSTS = "localhost", "127.0.0.1", "::1"
+LOCAL_HOSTS = "localhost", "127.0.0.1", "::1"
 _TIMEVAL = struct.Struct("ll")
 
 
@@ -97,7 +101,7 @@ class Control:
         with contextlib.suppress(ValueError):
             if ipaddress.IPv4Address(named.address) in SIMULATED_NETWORK:
                 return cls(service, simulation_socket(named.port), timeout, named.address)
-        if named.address in _LOCAL_HOSTS:
+        if named.address in LOCAL_HOSTS:
             return local._reached_as(named)
         raise NoDaemon(
             f"{NEEDS_OURS} and its control socket, which is never on TCP;"
@@ -105,10 +109,10 @@ class Control:
         )
 
     def _reached_as(self, named: Service) -> Control:
-        if named.name in _LOCAL_HOSTS:
+        if named.name in LOCAL_HOSTS:
             return attrs.evolve(self, service=LOCAL_SOCKETS[0])
         # The port may be a tunnel to another node, which must not get this one's cache flushed.
-        listeners = self.ask(Command.HELLO)["listeners"]
+        listeners = self.hello().listeners
         if any(listener.endswith(f":{named.port}") for listener in listeners):
             return self
         raise NoDaemon(f"this node's ibacm does not listen on TCP port {named.port}; drop -S")
@@ -116,6 +120,12 @@ class Control:
     @property
     def is_simulated(self) -> bool:
         return self.host != THE_DAEMON
+
+    def hello(self) -> Hello:
+        return read_reply(Hello, self.ask(Command.HELLO))
+
+    def status(self) -> Status:
+        return read_reply(Status, self.ask(Command.STATUS))
 
     def ask(self, command: Command, addresses: Sequence[Address] = ()) -> Document:
         """Raises `Failure`."""
@@ -186,6 +196,14 @@ class Control:
             f"the daemon has not answered in {self.timeout:g} s; see whether it is stopped or"
             " stuck, or allow more time with --timeout"
         )
+
+
+def read_reply(cls: type[T], document: object) -> T:
+    """Raises `Failure`."""
+    try:
+        return from_json(cls, document)
+    except ValueError as error:
+        raise Failure(f"cannot read the daemon's reply: {error}") from None
 
 
 def _beside(path: str, name: str = CONTROL_SOCKET) -> str:

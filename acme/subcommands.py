@@ -65,8 +65,14 @@ def parse(
 def run(
     arguments: argparse.Namespace, command: Callable[[Control, argparse.Namespace], int]
 ) -> int:
+    return reporting_failure(
+        arguments, lambda: command(Control.find(arguments.service, arguments.timeout), arguments)
+    )
+
+
+def reporting_failure(arguments: argparse.Namespace, call: Callable[[], int]) -> int:
     try:
-        return command(Control.find(arguments.service, arguments.timeout), arguments)
+        return call()
     except Failure as failure:
         complain(failure)
         if arguments.json:

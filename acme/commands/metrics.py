@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from ibacm.admin.metrics import exposition, metrics_of
-from ibacm.admin.protocol import Command, Document
+from ibacm.admin.schema import Status
 
 from .. import subcommands
 from ..control import Control, NotRunning, Stuck
@@ -31,18 +31,18 @@ def _show(control: Control, arguments: argparse.Namespace) -> int:
     if arguments.json:
         samples = [
             {"name": sample.name, "labels": sample.labels, "value": float(sample.value)}
-            for family in metrics_of(control.ask(Command.STATUS))
+            for family in metrics_of(control.status())
             for sample in family.samples
         ]
         print_json(samples)
         return 0
     try:
-        _write(control.ask(Command.STATUS))
+        _write(control.status())
     except (NotRunning, Stuck):
         _write(None)  # or the collector would go on serving the last figures
         raise
     return 0
 
 
-def _write(status: Document | None) -> None:
+def _write(status: Status | None) -> None:
     sys.stdout.write(exposition(metrics_of(status)).decode())

@@ -7,12 +7,13 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from ibacm.admin.protocol import Command, Document
+from ibacm.admin.protocol import Command
+from ibacm.admin.schema import EndpointStatus, LoggedError, LookupTimes, Status
 from libacm.addresses import printable
 
 from .. import subcommands
 from ..control import Control
-from ..subcommands import counted, duration, endpoint_name, port_name
+from ..subcommands import counted, duration
 from ..terminal import Parser, paint, print_json
 
 _HELP = subcommands.described(
@@ -32,11 +33,11 @@ def main(argv: list[str]) -> int:
 
 
 def _show(control: Control, arguments: argparse.Namespace) -> int:
-    status = control.ask(Command.STATUS)
     if arguments.json:
-        print_json(status)
+        print_json(control.ask(Command.STATUS))  # with whatever a newer daemon has added
     else:
-        print(*_daemon(status), *_ports(status), *_errors(status["last_errors"]), sep="\n")
+        status = control.status()
+        print(*_daemon(status), *_ports(status), *_errors(status.last_errors), sep="\n")
     return 0
 
 
@@ -48,59 +49,60 @@ def _nonzero(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
 
 
-def _daemon(status: Document) -> Iterator[str]:
-    name = paint(f"ibacm {printable(status['version'])}", "bold")
-    made_up = ", " + paint("simulated", "yellow") if status["simulated"] else ""
-    yield f"{name}, PID {status['pid']}, up {duration(status['uptime_seconds'])}{made_up}"
+def _daemon(status: Status) -> Iterator[str]:
+    name = paint(f"ibacm {printable(status.version)}", "bold")
+    made_up = ", " + paint("simulated", "yellow") if status.simulated else ""
+    yield f"{name}, PID {status.pid}, up {duration(status.uptime_seconds)}{made_up}"
     listeners = [
-        *status["listeners"],
-        *["the kernel"] * status["serves_kernel"],
-        *(f"http://{each}/metrics" for each in status["metrics_listeners"]),
+        *status.listeners,
+        *["the kernel"] * status.serves_kernel,
+        *(f"http://{each}/metrics" for each in status.metrics_listeners),
     ]
     yield _field("listeners", ", ".join(listeners))
-    yield _field("options", ", ".join(status["options"]) or "the defaults")
-    yield _field("clients", f"{status['clients']:,}")
-    counters = status["counters"]
+    yield _field("options", ", ".join(status.options) or "the defaults")
+    yield _field("clients", f"{status.clients:,}")
+    counters = status.counters
     yield _field(
         "requests",
-        f"{counters['resolve']:,}, of which {counters['error']:,} failed"
-        f" and {counters['no_data']:,} found no data",
+        f"{counters.resolve:,}, of which {counters.error:,} failed"
+        f" and {counters.no_data:,} found no data",
     )
-    hit_rate = "-" if status["hit_rate"] is None else f"{status['hit_rate']:.1%}"
-    if status["stale_answers"]:
-        hit_rate += f", with {counted(status['stale_answers'], 'stale answer')}"
+    hit_rate = "-" if status.hit_rate is None else f"{status.hit_rate:.1%}"
+    if status.stale_answers:
+        hit_rate += f", with {counted(status.stale_answers, 'stale answer')}"
     yield _field("hit rate", hit_rate)
-    times = [_times(outcome, each) for outcome, each in status["lookups"].items() if each["count"]]
+    times = [_times(outcome, each) for outcome, each in status.lookups.items() if each.count]
     for title, text in zip(["lookups", ""], times or ["none"]):
         yield _field(title, text)
-    for title, name in ("retries", "retries"), ("time-outs", "timeouts"), ("drops", "drops"):
-        if any(status[name].values()):
-            yield _field(title, _nonzero(status[name]))
+    trouble = {"retries": status.retries, "time-outs": status.timeouts, "drops": status.drops}
+    for title, counts in trouble.items():
+        if any(counts.values()):
+            yield _field(title, _nonzero(counts))
 
 
-def _times(outcome: str, histogram: Document) -> str:
-    count = histogram["count"]
-    mean = _time(histogram["seconds"] / count)
-    for bound, within in zip(histogram["bounds"], itertools.accumulate(histogram["buckets"])):
+def _times(outcome: str, histogram: LookupTimes) -> str:
+    count = histogram.count
+    mean = _time(histogram.seconds / count)
+    for bound, within in zip(histogram.bounds, itertools.accumulate(histogram.buckets)):
         if within >= 0.99 * count:
             return f"{count:,} {outcome}, in {mean} on average, 99% within {_time(bound)}"
-    return f"{count:,} {outcome}, in {mean} on average, some over {_time(histogram['bounds'][-1])}"
+    return f"{count:,} {outcome}, in {mean} on average, some over {_time(histogram.bounds[-1])}"
 
 
 def _time(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def _ports(status: Document) -> Iterator[str]:
-    for endpoint in status["endpoints"]:
+def _ports(status: Status) -> Iterator[str]:
+    for endpoint in status.endpoints:
         yield from _endpoint(endpoint)
-    served = {port_name(endpoint) for endpoint in status["endpoints"]}
+    served = {endpoint.port_name for endpoint in status.endpoints}
     idle = [
-        f"{port_name(port)} {'has no address' if port['active'] else 'is not active'}"
-        for port in status["ports"]
-        if port_name(port) not in served
+        f"{port.port_name} {'has no address' if port.active else 'is not active'}"
+        for port in status.ports
+        if port.port_name not in served
     ]
-    idle += [printable(f"{name}: {text}") for name, text in status["device_problems"].items()]
+    idle += [printable(f"{name}: {text}") for name, text in status.device_problems.items()]
     if not served:
         yield "\n" + paint("No endpoint, so nothing resolves. `acme doctor` says why.", "red")
     elif idle:
@@ -108,22 +110,20 @@ def _ports(status: Document) -> Iterator[str]:
     yield from idle
 
 
-def _endpoint(endpoint: Document) -> Iterator[str]:
-    yield "\n" + paint(endpoint_name(endpoint), "bold")
-    yield _field(
-        "port", f"LID {endpoint['lid']}, GID {endpoint['gid']}, SM at LID {endpoint['sm_lid']}"
-    )
-    yield _field("addresses", ", ".join(endpoint["addresses"]))
-    if endpoint["group_problem"]:
-        yield _field("group", "") + paint(printable(endpoint["group_problem"]), "red")
-    elif group := endpoint["group"]:
-        yield _field("group", f"{group['mgid']}, MLID {group['mlid']:#x}")
-    yield _field("entries", _nonzero(endpoint["entries"]))
+def _endpoint(endpoint: EndpointStatus) -> Iterator[str]:
+    yield "\n" + paint(endpoint.name, "bold")
+    yield _field("port", f"LID {endpoint.lid}, GID {endpoint.gid}, SM at LID {endpoint.sm_lid}")
+    yield _field("addresses", ", ".join(endpoint.addresses))
+    if endpoint.group_problem:
+        yield _field("group", "") + paint(printable(endpoint.group_problem), "red")
+    elif group := endpoint.group:
+        yield _field("group", f"{group.mgid}, MLID {group.mlid:#x}")
+    yield _field("entries", _nonzero(endpoint.entries))
 
 
-def _errors(errors: list[Document]) -> Iterator[str]:
+def _errors(errors: list[LoggedError]) -> Iterator[str]:
     if errors:
         yield "\n" + paint("Last errors", "bold")
     for error in errors:
-        ago = f"{duration(time.time() - error['time'])} ago"
-        yield _field(ago, error["message"])
+        ago = f"{duration(time.time() - error.time)} ago"
+        yield _field(ago, error.message)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 
 import libacm
-from ibacm.admin.protocol import Command
 from libacm import operations
 from libacm.addresses import Address, printable
 from libacm.blocking import run
@@ -34,7 +33,7 @@ _REASONS: dict[type[Exception], str] = {
 
 def warm(control: Control, arguments: argparse.Namespace) -> int:
     hosts = read_node_sets(arguments.hosts)
-    control.ask(Command.HELLO)
+    control.hello()
     began = time.monotonic()
     addresses, failed = {}, {}
     for host, operand in zip(hosts, as_jobs_ask(hosts, control)):

@@ -35,6 +35,7 @@ class Command(enum.Enum):
     FLUSH = "flush"
     DROP = "drop"  # a flush in which a LID or a GID stands only for its own entry
     RELOAD = "reload"
+    RESTART = "restart"
 
 
 class Code(enum.Enum):
@@ -64,11 +65,12 @@ class Request(NamedTuple):
 def parse_request(line: bytes) -> Request:
     """Raises `Refusal`."""
     version, *words = line.decode("latin-1").split(None, 3 + MAX_ADDRESSES) or [""]
-    if version != str(VERSION):
+    # After an upgrade, a restart is how the two come to speak one version again.
+    if version != str(VERSION) and words[1:] != [Command.RESTART.value]:
         raise Refusal(
             Code.OTHER_VERSION,
             f"the daemon speaks version {VERSION} of the control protocol, and this client"
-            " another; after an upgrade, restart the daemon",
+            " another; after an upgrade, run `acme restart`",
         )
     try:
         host, command, *keys = words

@@ -20,12 +20,14 @@ from ..config.lines import ConfigError
 from .connections import AdminConnection, Room, accept_forever
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
-from .status import Subject, introduce, locate, report_status
+from .schema import to_json
+from .status import Subject, hello, identify, report_status
 
 # For administrators, and as many again for everyone else. Clients leave us descriptors for these.
 SEATS = 16
 LONGEST_VISIT = 120.0  # but for administrators, whose reload takes as long as the files do
 
+_FOR_ANYONE = Command.HELLO, Command.STATUS, Command.LIST
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: PID, user, group
 
 
@@ -58,10 +60,9 @@ async def _serve(
             request = await _receive(visitor)
             if request.host not in subjects:
                 raise Refusal(Code.NO_SUCH_HOST, "the simulation has no host at that address")
-            if request.command in (Command.FLUSH, Command.DROP, Command.RELOAD) and not may_change:
+            if request.command not in _FOR_ANYONE and not may_change:
                 raise Refusal(
-                    Code.NOT_PERMITTED,
-                    "only root and the daemon's own user may flush or reload; try sudo",
+                    Code.NOT_PERMITTED, "only root and the daemon's own user may do that; try sudo"
                 )
             reply: Document = {"result": await _obey(request, subjects[request.host], visitor)}
         except Refusal as refusal:
@@ -82,14 +83,18 @@ async def _send(visitor: AdminConnection, document: Document) -> None:
 
 async def _obey(request: Request, subject: Subject, visitor: AdminConnection) -> Document:
     if request.command is Command.HELLO:
-        return introduce(subject)
+        return to_json(hello(subject))
     if request.command is Command.STATUS:
-        return await report_status(subject, visitor.take_turn)
+        return to_json(await report_status(subject, visitor.take_turn))
     if request.command is Command.LIST:
         return await _list(subject, Selection(request.addresses), visitor)
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
         return await _flush(subject, selection, visitor)
+    if request.command is Command.RESTART:
+        if not subject.restart:
+            raise Refusal(Code.FAILED, "a simulated host cannot restart")
+        return await subject.restart()
     try:
         return attrs.asdict(await subject.reload())
     except ConfigError as error:
@@ -100,7 +105,7 @@ async def _list(subject: Subject, selection: Selection, visitor: AdminConnection
     for endpoint in subject.resolver.endpoints:
         async for entries in Slices(endpoint, CHANGE_SLICE, visitor.take_turn):
             if rows := rows_of(endpoint.cache, filter(selection.__contains__, entries)):
-                await _send(visitor, {"endpoint": locate(endpoint), "entries": rows})
+                await _send(visitor, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
 
 

@@ -1,4 +1,4 @@
-"""Everything that a daemon has to say of itself. `acme status`, `doctor` and metrics read it."""
+"""Collects a running daemon's status, for `acme status`, `acme doctor` and the metrics."""
 
 from __future__ import annotations
 
@@ -19,6 +19,17 @@ from ..topology.endpoint import Endpoint
 from ..topology.port import Port
 from .entries import TakeTurn, count_entries
 from .protocol import Document
+from .schema import (
+    EndpointId,
+    EndpointStatus,
+    Group,
+    Hello,
+    LoggedError,
+    LookupTimes,
+    PortStatus,
+    Status,
+    UnservedAddress,
+)
 
 _USUAL_DROPS = "malformed", "no shared group", "overload", "unsolicited"
 
@@ -35,16 +46,18 @@ class Reloaded:
 
 @attrs.frozen
 class Subject:
-    """A running daemon, as its operators see it. `reload` raises `ConfigError`."""
+    """The daemon that a control socket or a metrics listener serves."""
 
     resolver: Resolver
     server: Server
     listeners: Sequence[str]
-    reload: Callable[[], Awaitable[Reloaded]]
+    reload: Callable[[], Awaitable[Reloaded]]  # raises ConfigError
     metrics_listeners: Sequence[str] = ()
     serves_kernel: bool = False
     under_systemd: bool = False
     simulated: bool = False
+    restart: Callable[[], Awaitable[Document]] | None = None  # raises Refusal
+    restarts: int = 0
     started: float = attrs.Factory(trio.current_time)
     start_time: float = attrs.Factory(time.time)
 
@@ -62,99 +75,100 @@ def changed_options(options: Options, base: Options) -> list[str]:
     return [options.line(name) for name in names if getattr(options, name) != getattr(base, name)]
 
 
-def introduce(subject: Subject) -> Document:
-    return {
-        "version": __version__,
-        "pid": os.getpid(),
-        "simulated": subject.simulated,
-        "listeners": list(subject.listeners),
-    }
+def hello(subject: Subject) -> Hello:
+    return Hello(
+        version=__version__,
+        pid=os.getpid(),
+        simulated=subject.simulated,
+        listeners=list(subject.listeners),
+        start_time=subject.start_time,
+        restarts=subject.restarts,
+    )
 
 
-async def report_status(subject: Subject, take_turn: TakeTurn) -> Document:
+async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
     resolver = subject.resolver
     counts = {each: await count_entries(each, take_turn) for each in resolver.endpoints}
     # From here on nothing waits, so the figures agree with each other.
     endpoints = [each for each in counts if not each.is_closed]
     context = resolver.context
     counters, statistics = context.totals.read(), context.statistics
-    return {
-        **introduce(subject),
-        "start_time": subject.start_time,
-        "uptime_seconds": round(trio.current_time() - subject.started, 3),
-        "metrics_listeners": list(subject.metrics_listeners),
-        "serves_kernel": subject.serves_kernel,
-        "under_systemd": subject.under_systemd,
-        "capabilities": privileges.capabilities(),
-        "locked_memory_limit": privileges.locked_memory_limit(),
-        "options": changed_options(context.options, Options()),
-        "clients": subject.server.client_count,
-        "device_problems": resolver.devices.problems,
-        "ports": [_port(port) for port in resolver.devices.ports],
-        "endpoints": [_endpoint(each, counts[each]) for each in endpoints],
-        "unserved_addresses": _unserved_addresses(resolver),
-        "counters": counters._asdict(),
-        "hit_rate": counters.route_cache / counters.resolve if counters.resolve else None,
-        "lookups": {"found": _histogram(statistics.found), "failed": _histogram(statistics.failed)},
-        "retries": {stage.value: statistics.retries[stage] for stage in Stage},
-        "timeouts": {stage.value: statistics.timeouts[stage] for stage in Stage},
-        "drops": {**dict.fromkeys(_USUAL_DROPS, 0), **statistics.drops},
-        "sa_busy": statistics.sa_busy,
-        "stale_answers": statistics.stale_answers,
-        "last_errors": [{"time": when, "message": text} for when, text in statistics.last_errors],
-    }
+    return Status(
+        **attrs.asdict(hello(subject)),
+        uptime_seconds=round(trio.current_time() - subject.started, 3),
+        metrics_listeners=list(subject.metrics_listeners),
+        serves_kernel=subject.serves_kernel,
+        under_systemd=subject.under_systemd,
+        capabilities=privileges.capabilities(),
+        locked_memory_limit=privileges.locked_memory_limit(),
+        options=changed_options(context.options, Options()),
+        clients=subject.server.client_count,
+        device_problems=resolver.devices.problems,
+        ports=[port_status(port) for port in resolver.devices.ports],
+        endpoints=[endpoint_status(each, counts[each]) for each in endpoints],
+        unserved_addresses=unserved_addresses(resolver),
+        counters=counters,
+        hit_rate=counters.route_cache / counters.resolve if counters.resolve else None,
+        lookups={"found": _times(statistics.found), "failed": _times(statistics.failed)},
+        retries={stage.value: statistics.retries[stage] for stage in Stage},
+        timeouts={stage.value: statistics.timeouts[stage] for stage in Stage},
+        drops={**dict.fromkeys(_USUAL_DROPS, 0), **statistics.drops},
+        sa_busy=statistics.sa_busy,
+        stale_answers=statistics.stale_answers,
+        last_errors=[LoggedError(time=when, message=text) for when, text in statistics.last_errors],
+    )
 
 
-def _port(port: Port) -> Document:
-    return {
-        "device": port.device_name,
-        "port": port.number,
-        "active": port.state.active,
-        "lid": port.state.lid,
-        "sm_lid": port.state.sm_lid,
-        "sa_transport": port.link.transport,
-        "sa_problem": port.link.problem or None,
-    }
+def port_status(port: Port) -> PortStatus:
+    return PortStatus(
+        device=port.device_name,
+        port=port.number,
+        active=port.state.active,
+        lid=port.state.lid,
+        sm_lid=port.state.sm_lid,
+        sa_transport=port.link.transport,
+        sa_problem=port.link.problem or None,
+    )
 
 
-def locate(endpoint: Endpoint) -> Document:
-    place = endpoint.place
-    return {"device": place.device_name, "port": place.port, "pkey": place.pkey}
+def identify(endpoint: Endpoint) -> EndpointId:
+    info = endpoint.place
+    return EndpointId(device=info.device_name, port=info.port, pkey=info.pkey)
 
 
-def _endpoint(endpoint: Endpoint, entries: dict[str, int]) -> Document:
+def endpoint_status(endpoint: Endpoint, entries: dict[str, int]) -> EndpointStatus:
     state, group = endpoint.place.state, endpoint.groups.base
-    return {
-        **locate(endpoint),
-        "lid": state.lid,
-        "lmc": state.lmc,
-        "gid": state.gid,
-        "sm_lid": state.sm_lid,
-        "addresses": [str(address) for address in endpoint.addresses],
-        "group": group and {"mgid": group.mgid, "mlid": group.mlid},
-        "group_problem": endpoint.groups.problem or None,
-        "joining": not endpoint.groups.tried.is_set(),
-        "qkey_refused": endpoint.lookups.asker.forbidden,
-        "entries": entries,
-        "counters": endpoint.place.tally.read()._asdict(),
-    }
+    return EndpointStatus(
+        **attrs.asdict(identify(endpoint)),
+        lid=state.lid,
+        lmc=state.lmc,
+        gid=state.gid,
+        sm_lid=state.sm_lid,
+        addresses=[str(address) for address in endpoint.addresses],
+        group=Group(mgid=group.mgid, mlid=group.mlid) if group else None,
+        group_problem=endpoint.groups.problem or None,
+        joining=not endpoint.groups.tried.is_set(),
+        qkey_refused=endpoint.lookups.asker.forbidden,
+        entries=entries,
+        counters=endpoint.place.tally.read(),
+    )
 
 
-def _unserved_addresses(resolver: Resolver) -> list[Document]:
-    """Lines of the address file whose device, port or partition is not there."""
+def unserved_addresses(resolver: Resolver) -> list[UnservedAddress]:
     served = {address for endpoint in resolver.endpoints for address in endpoint.addresses}
     return [
-        {"address": str(line.address), "device": line.device, "port": line.port, "pkey": line.pkey}
+        UnservedAddress(
+            address=str(line.address), device=line.device, port=line.port, pkey=line.pkey
+        )
         for line in resolver.context.config.addresses or ()
         if line.address not in served
     ]
 
 
-def _histogram(histogram: Histogram) -> Document:
-    """`buckets` has one more than `bounds`, for the times above them all."""
-    return {
-        "count": sum(histogram.counts),
-        "seconds": histogram.seconds,
-        "bounds": list(LATENCY_BOUNDS),
-        "buckets": histogram.counts.copy(),
-    }
+def _times(histogram: Histogram) -> LookupTimes:
+    return LookupTimes(
+        count=sum(histogram.counts),
+        seconds=histogram.seconds,
+        bounds=list(LATENCY_BOUNDS),
+        buckets=histogram.counts.copy(),
+    )

@@ -23,7 +23,7 @@ async def settle():
 async def test_anyone_reads_but_only_root_and_the_owner_change(desk, mock_clock, become):
     await desk.open(hosts=preloaded(1))
     become(STRANGER)
-    for command in Command.FLUSH, Command.RELOAD:
+    for command in Command.FLUSH, Command.DROP, Command.RELOAD, Command.RESTART:
         assert (await desk.ask(command))[0]["error"] == "not permitted"
     assert (await desk.status())["pid"] == os.getpid()
     assert set(await desk.rows()) == {"node0"}
@@ -37,6 +37,7 @@ async def test_anyone_reads_but_only_root_and_the_owner_change(desk, mock_clock,
     ("request_", "error"),
     [
         (b"2 - status\n", "other version"),
+        (b"2 - restart\n", "failed"),  # understood, but this host is simulated
         (b"\n", "other version"),
         (b"1 -\n", "bad request"),
         (b"1 - halt\n", "bad request"),

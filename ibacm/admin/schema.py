@@ -1,0 +1,195 @@
+"""The daemon's status, as types. A field's name is its JSON key, which scripts rely on.
+
+A fleet runs mixed versions. So a field never changes its type, a reader ignores the keys that it
+does not know, and a field added since 0.1.0 has a default, which stands for "not reported".
+"""
+
+# The annotations are read at run time, where Python 3.9 has no `X | None`.
+
+import functools
+import typing
+from typing import Any, Optional, TypeVar, Union
+
+import attrs
+
+from libacm.addresses import printable
+from libacm.wire import Counters
+
+from .protocol import Document
+
+T = TypeVar("T")
+
+HOSTS_FILE, ROUTE_FILE, TABLE = "hosts file", "route file", "table"
+
+
+@attrs.frozen(kw_only=True)
+class PortId:
+    device: str
+    port: int
+
+    @property
+    def port_name(self) -> str:
+        return f"{printable(self.device)} port {self.port}"
+
+
+@attrs.frozen(kw_only=True)
+class EndpointId(PortId):
+    pkey: int
+
+    @property
+    def name(self) -> str:
+        """As in the daemon's log."""
+        return f"{self.port_name} P_Key {self.pkey:#06x}"
+
+
+@attrs.frozen(kw_only=True)
+class PortStatus(PortId):
+    active: bool
+    lid: int
+    sm_lid: int
+    sa_transport: str
+    sa_problem: Optional[str]  # why the port has no channel to the SA
+    sa_silent: Optional[bool] = None  # the SA has stopped answering this port
+    events: Optional[int] = None
+
+
+@attrs.frozen(kw_only=True)
+class Group:
+    mgid: str
+    mlid: int
+
+
+@attrs.frozen(kw_only=True)
+class Source:
+    """A preload file or a fetched table that an endpoint has, or is configured to have."""
+
+    kind: str  # HOSTS_FILE, ROUTE_FILE or TABLE
+    loaded: bool
+    trusted: bool  # its rows are served without a check
+    rows: int
+    age_seconds: Optional[float]
+
+
+@attrs.frozen(kw_only=True)
+class Conflict:
+    """An address of ours that the port with this GID claims too."""
+
+    address: str
+    gid: str
+
+
+@attrs.frozen(kw_only=True)
+class EndpointStatus(EndpointId):
+    lid: int
+    lmc: int
+    gid: str
+    sm_lid: int
+    addresses: list[str]
+    group: Optional[Group]
+    group_problem: Optional[str]
+    joining: bool
+    qkey_refused: bool
+    entries: dict[str, int]  # by the name of their `Condition`
+    counters: Counters
+    sources: list[Source] = attrs.Factory(list)
+    conflicts: list[Conflict] = attrs.Factory(list)
+
+
+@attrs.frozen(kw_only=True)
+class UnservedAddress(PortId):
+    """A line of the address file whose device, port or partition is absent."""
+
+    address: str
+    pkey: Optional[int]
+
+
+@attrs.frozen(kw_only=True)
+class LookupTimes:
+    count: int
+    seconds: float
+    bounds: list[float]
+    buckets: list[int]  # one more than `bounds`, for the times above them all
+
+
+@attrs.frozen(kw_only=True)
+class LoggedError:
+    time: float
+    message: str
+
+
+@attrs.frozen(kw_only=True)
+class Hello:
+    """The part of the status that costs nothing to report."""
+
+    version: str
+    pid: int
+    simulated: bool
+    listeners: list[str]
+    start_time: float = 0.0  # 0.1.0 has it only in the status
+    restarts: Optional[int] = None  # hand-overs to a new process since the last cold start
+
+
+@attrs.frozen(kw_only=True)
+class Status(Hello):
+    uptime_seconds: float
+    metrics_listeners: list[str]
+    serves_kernel: bool
+    under_systemd: bool
+    capabilities: list[str]
+    locked_memory_limit: Optional[int]
+    options: list[str]  # those not at their defaults, as lines of the options file
+    clients: int
+    device_problems: dict[str, str]
+    ports: list[PortStatus]
+    endpoints: list[EndpointStatus]
+    unserved_addresses: list[UnservedAddress]
+    counters: Counters
+    hit_rate: Optional[float]
+    lookups: dict[str, LookupTimes]  # by outcome
+    retries: dict[str, int]  # by stage
+    timeouts: dict[str, int]  # by stage
+    drops: dict[str, int]  # by reason
+    sa_busy: int
+    stale_answers: int
+    last_errors: list[LoggedError]
+
+
+def to_json(value: attrs.AttrsInstance) -> Document:
+    def counters_by_name(_instance: object, _field: object, member: object) -> object:
+        return member._asdict() if isinstance(member, Counters) else member
+
+    return attrs.asdict(value, value_serializer=counters_by_name)
+
+
+def from_json(cls: type[T], document: object) -> T:
+    """Raises ValueError, naming the key, if a value is missing or of the wrong type."""
+    return typing.cast(T, _read(cls, document, cls.__name__))
+
+
+_fields_of = functools.cache(typing.get_type_hints)
+
+
+def _read(kind: Any, value: object, key: str) -> Any:
+    container, members = typing.get_origin(kind), typing.get_args(kind)
+    if container is Union:
+        return None if value is None else _read(members[0], value, key)
+    if container is list and isinstance(value, list):
+        return [_read(members[0], each, key) for each in value]
+    if container is dict and isinstance(value, dict):
+        return {name: _read(members[1], each, key) for name, each in value.items()}
+    if kind in (int, float) and isinstance(value, (int, kind)):
+        if abs(value) < 2**64:  # not NaN either, which Python's JSON allows
+            return value
+    elif type(value) is kind:
+        return value
+    elif isinstance(value, dict) and (attrs.has(kind) or kind is Counters):
+        fields = {
+            name: _read(member, value[name], f"{key}.{name}")
+            for name, member in _fields_of(kind).items()
+            if name in value
+        }
+        try:
+            return kind(**fields)
+        except TypeError:
+            raise ValueError(f"{key} lacks a key") from None
+    raise ValueError(f"{key} has a value of the wrong type")
