@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import attrs
 
-_PREFIXES = "-@+!:"
-# With its quotes, which the drop-in keeps. A shell's operator or a lone quote is a word too.
+# A word keeps its quotes, for the drop-in. A shell operator or a lone quote is a word too.
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\;<>|&])+|\S""")
-_WHOLE = re.compile(r"--systemd|-[DP]+|-[DP]*[AO].+|\$\w+|\$\{\w+\}")
+_COMPLETE_ARGUMENT = re.compile(r"--systemd|-[DP]+|-[DP]*[AO].+|\$\w+|\$\{\w+\}")
+_PREFIXED = re.compile(r"""^(["']?)([-@+!:]*)""")
 _TAKES_FILE = re.compile(r"-[DP]*[AO]")
 
 
@@ -18,23 +18,29 @@ _TAKES_FILE = re.compile(r"-[DP]*[AO]")
 class CarriedOver:
     arguments: str
     left_out: str  # what followed them, or the whole command if it does not name the daemon
+    prefixes: str = ""  # systemd's, such as the - that ignores a failure
 
 
 def daemon_arguments(command: str) -> CarriedOver:
-    # After a leading @, the second word is only what the process is called.
-    text = re.sub(r"^[-+!:]*@(\S+)\s+\S+", r"\1", command).lstrip(_PREFIXES)
-    found = list(_readings(text))
+    quote, prefixes, rest = _PREFIXED.split(command, maxsplit=1)[1:]
+    text = quote + rest
+    if "@" in prefixes:  # the second word is then only the name of the process
+        text = re.sub(r"^(\S+)\s+\S+", r"\1", text)
     # A wrapper's own argument may be `ibacm` too, as in `systemd-cat -t ibacm`.
-    found.sort(key=lambda reading: bool(reading.left_out))
-    return found[0] if found else CarriedOver("--systemd", command)
+    best = min(
+        _candidates(text),
+        key=lambda candidate: bool(candidate.left_out),
+        default=CarriedOver("--systemd", command),
+    )
+    return attrs.evolve(best, prefixes=prefixes.replace("@", ""))
 
 
-def _readings(text: str) -> Iterator[CarriedOver]:
+def _candidates(text: str) -> Iterator[CarriedOver]:
     words, previous = list(_WORD.finditer(text)), ""
     for index, word in enumerate(words):
         is_quoted = word[0][0] == word[0][-1] and word[0][0] in "\"'"
         if is_quoted and re.fullmatch(r"-[a-z]*c", previous):
-            yield from _readings(word[0][1:-1])
+            yield from _candidates(word[0][1:-1])
         elif _bare(word).rpartition("/")[2] == "ibacm" and not _TAKES_FILE.fullmatch(previous):
             yield _leading_arguments(text, words[index + 1 :])
         previous = _bare(word)
@@ -44,7 +50,7 @@ def _leading_arguments(text: str, words: list[re.Match[str]]) -> CarriedOver:
     count = 0
     while count < len(words):
         has_value = count + 1 < len(words) and words[count + 1][0] not in "\"'\\;<>|&"
-        if _WHOLE.fullmatch(_bare(words[count])):
+        if _COMPLETE_ARGUMENT.fullmatch(_bare(words[count])):
             count += 1
         elif _TAKES_FILE.fullmatch(_bare(words[count])) and has_value:
             count += 2

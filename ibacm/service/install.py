@@ -1,4 +1,4 @@
-"""`ibacm --install-files`: only under etc and usr/local, and over nobody else's file."""
+"""`ibacm --install-files`. It writes under etc and usr/local, and replaces only its own files."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import attrs
+
 from ibacm.config.options import Options
 from libacm.addresses import printable
 
 from . import sandbox, units
 from .errors import ServiceError, trying_to
 from .exec_start import CarriedOver
-from .shipped import SHIPPED, shipped_text
+from .shipped import SHIPPED, samples, shipped_text
 from .units import Programs
 
 _UNIT_FOLDER = "usr/local/lib/systemd/system"
@@ -22,29 +24,37 @@ _MAN_FOLDER = "usr/local/share/man"
 
 
 def install_files(root: str, programs: Programs | None = None) -> None:
-    """Print what becomes of each file. Raises `ServiceError`."""
+    """Print each change. Raises `ServiceError`."""
     programs = programs or _installed_programs()
     with trying_to(f"install under {root}"):
-        installer = _Installer(Path(root).resolve())
-        installer.put_units(programs)
+        top = Path(root).resolve()
+        on_node = Programs(*(sandbox.on_node(path, top) for path in attrs.astuple(programs)))
+        installer = _Installer(top)
+        installer.put_units(on_node)
         installer.put_configuration()
         installer.put_documents()
-    # Only now, so that a reader who stops early cannot leave the work half done.
-    print(*map(printable, installer.outcomes), sep="\n")
+    # Printed last, so that a closed pipe cannot leave the work half done.
+    print(*map(printable, installer.changes or ["nothing to change"]), sep="\n")
     if installer.carried.left_out:
         _warn(
             f"the service will run `ibacm {installer.carried.arguments}`, without this part of "
             f"its old ExecStart: {installer.carried.left_out}; if it matters, put the daemon's "
             "arguments in a plain ExecStart with `systemctl edit ibacm`, and run this again"
         )
-    for path in sandbox.hidden_programs(programs)[:1]:
+    for path in sandbox.hidden_programs(programs, top)[:1]:
         _warn(
             f"the service will not start, since ProtectHome= hides {path}; "
             "install ibacm elsewhere, such as in /opt/ibacm, and run this again"
         )
-    for obstacle in sandbox.files_out_of_reach(Path(root), installer.carried.arguments):
+    if on_node != programs and os.fsencode(programs.ibacm.parent) in programs.ibacm.read_bytes():
+        _warn(
+            f"the service will not start, since {on_node.ibacm} names its Python by this host's "
+            "path; make the environment in a chroot of the image, or install the deb or rpm there"
+        )
+    for obstacle in sandbox.files_out_of_reach(top, installer.carried.arguments):
         _warn(f"{obstacle}; move it, or relax that setting with `systemctl edit ibacm`")
-    print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
+    if installer.changes:
+        print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
 
 
 def _warn(text: str) -> None:
@@ -54,26 +64,26 @@ def _warn(text: str) -> None:
 class _Installer:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self.outcomes: list[str] = []
+        self.changes: list[str] = []
         self.carried = CarriedOver("", "")
 
     def put_units(self, programs: Programs) -> None:
         template = shipped_text(f"systemd/{units.SERVICE}")
         self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
-        service = self._put_unit(units.SERVICE, units.service_unit(template, programs))
+        service = self._put_unit(units.SERVICE, units.name_programs(template, programs))
         overrides = units.site_drop_ins(self._root)
         self.carried = units.carry_over([service, *overrides])
         drop_in = f"etc/systemd/system/{units.SERVICE}.d/{units.DROP_IN}"
         if not units.is_ours(service) or units.set_command(overrides):
             self._put(drop_in, units.drop_in(template, programs, [service, *overrides]))
         else:
-            self._withdraw(drop_in)
+            self._remove(drop_in)
 
     def _put_unit(self, name: str, text: str) -> Path:
-        """Leave it to the distribution or the site if they have one. Return the one in force."""
+        """Write the unit unless the distribution or the site has one. Return the one in force."""
         ours = f"{_UNIT_FOLDER}/{name}"
         if existing := units.existing_unit(self._root, name):
-            self._withdraw(ours)  # from before that one came, which it would hide
+            self._remove(ours)  # an earlier copy of ours would hide it
             return existing
         self._put(ours, text)
         return self._root / ours
@@ -83,32 +93,28 @@ class _Installer:
         self._put("etc/rdma/ibacm_opts.cfg", shipped_text("rdma/ibacm_opts.cfg"))
         # logrotate fails on a log that two of its files name.
         log = Options().log_file.encode()
-        for path in sorted((self._root / "etc/logrotate.d").glob("*")):
-            if path.is_file() and log in path.read_bytes():
-                self.outcomes.append(f"kept    {path}")
-                return
-        self._put("etc/logrotate.d/ibacm", shipped_text("logrotate/ibacm"))
+        rules = (self._root / "etc/logrotate.d").glob("*")
+        if not any(rule.is_file() and log in rule.read_bytes() for rule in rules):
+            self._put("etc/logrotate.d/ibacm", shipped_text("logrotate/ibacm"))
 
     def put_documents(self) -> None:
         for page in sorted((SHIPPED / "man").iterdir()):
             self._put(f"{_MAN_FOLDER}/man{page.suffix[1:]}/{page.name}", shipped_text(page))
-        samples = [*SHIPPED.glob("rdma/*"), *SHIPPED.glob("*/*.conf"), *SHIPPED.glob("**/*.yml")]
-        for sample in sorted(samples):
+        for sample in samples():
             self._put(f"{_SAMPLE_FOLDER}/{sample.name}", shipped_text(sample))
 
     def _put(self, name: str, text: str) -> None:
         path = self._within_root(name)
         with trying_to(f"write {path}"):
-            if os.path.lexists(path) and not units.is_ours(path):
-                self.outcomes.append(f"kept    {path}")
-                return
-            _write(path, text)
-        self.outcomes.append(f"wrote   {path}")
+            content = text.encode(errors="surrogateescape")
+            if not os.path.lexists(path) or (units.is_ours(path) and path.read_bytes() != content):
+                _write(path, content)
+                self.changes.append(f"wrote   {path}")
 
-    def _withdraw(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         if units.is_ours(path := self._within_root(name)):
             path.unlink()
-            self.outcomes.append(f"removed {path}")
+            self.changes.append(f"removed {path}")
 
     def _within_root(self, name: str) -> Path:
         path = self._root / name
@@ -117,14 +123,14 @@ class _Installer:
         return path
 
 
-def _write(path: Path, text: str) -> None:
-    """Whole or not at all, and readable by all whatever the umask."""
+def _write(path: Path, content: bytes) -> None:
+    """Write atomically, and readable by all whatever the umask."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     umask = os.umask(0o022)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("x", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
+        with temporary.open("xb") as file:
+            file.write(content)
         temporary.replace(path)
     finally:
         os.umask(umask)
@@ -134,6 +140,8 @@ def _write(path: Path, text: str) -> None:
 
 def _installed_programs() -> Programs:
     """The scripts beside the one that is running, or for `python -m ibacm` the environment's."""
+    if SHIPPED.parents[1].name == "ibacm-python":
+        raise ServiceError("the package ibacm-python has installed these files already")
     running = Path(os.path.abspath(sys.argv[0]))
     for folder in running.parent, running.resolve().parent, Path(sysconfig.get_path("scripts")):
         programs = Programs(folder / "ibacm", folder / "acme")

@@ -1,4 +1,4 @@
-"""What the service's sandbox would keep from the daemon."""
+"""Finds the files that the service's sandbox would hide from the daemon or make read-only."""
 
 from __future__ import annotations
 
@@ -17,10 +17,17 @@ _HIDDEN = ("/home", "/root", "/run/user")  # by ProtectHome=
 _READ_ONLY = ("/usr", "/etc", "/boot")  # by ProtectSystem=full
 
 
-def hidden_programs(programs: Programs) -> list[Path]:
-    """Of all that the daemon needs to start, what lies in a home folder."""
+def hidden_programs(programs: Programs, root: Path = Path("/")) -> list[Path]:
+    """The programs, the interpreter and the library, where they are in a home folder."""
     needed = programs.ibacm, programs.acme, Path(sys.executable), Path(ibacm.__file__).parent
-    return [path for link in needed for path in (link, link.resolve()) if _is_in(path, _HIDDEN)]
+    paths = (on_node(path, root) for link in needed for path in (link, link.resolve()))
+    return [path for path in paths if _is_in(path, _HIDDEN)]
+
+
+def on_node(path: Path, root: Path) -> Path:
+    """The name that a file will have once the image at `root` has booted."""
+    real = path.parent.resolve() / path.name
+    return "/" / real.relative_to(root) if root != Path("/") and root in real.parents else path
 
 
 def files_out_of_reach(root: Path, arguments: str) -> Iterator[str]:

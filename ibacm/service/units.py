@@ -1,4 +1,4 @@
-"""systemd units that name the installed programs, and fit around the units a node has."""
+"""Reads a node's systemd units, and makes ours: whole units, or a drop-in for the node's."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ import attrs
 from .exec_start import CarriedOver, daemon_arguments
 
 SERVICE = "ibacm.service"
+# The first line of each file that a later run may replace.
+MARK = "Written by `ibacm --install-files`"
 # Drop-ins apply in the order of their names, and ours must follow a site's override.conf.
 DROP_IN = "zz-python-ibacm.conf"
 
-_FOLDERS = (  # the first wins
+_FOLDERS = (  # in systemd's order of precedence
     "etc/systemd/system",
     "usr/local/lib/systemd/system",
     "usr/lib/systemd/system",
     "lib/systemd/system",
 )
-_MARK = "Written by `ibacm --install-files`"
 _SITE_COMMANDS = {"ExecCondition", "ExecStartPre", "ExecStartPost", "ExecStop", "ExecStopPost"}
 _DROP_IN_HEADER = f"""\
-# {_MARK}, which may replace it.
+# {MARK}, which may replace it.
 # To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
 
 [Service]
@@ -41,7 +42,7 @@ def is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
-        return _MARK.encode() in file.readline(200)
+        return MARK.encode() in file.readline(200)
 
 
 def existing_unit(root: Path, name: str) -> Path | None:
@@ -51,7 +52,7 @@ def existing_unit(root: Path, name: str) -> Path | None:
 
 
 def site_drop_ins(root: Path) -> list[Path]:
-    """The service's drop-ins but ours, in the order that systemd applies them."""
+    """The service's drop-ins other than ours, in the order that systemd applies them."""
     by_name = {
         path.name: path
         for folder in reversed(_FOLDERS)
@@ -60,24 +61,22 @@ def site_drop_ins(root: Path) -> list[Path]:
     return [path for name, path in sorted(by_name.items()) if name != DROP_IN and path.is_file()]
 
 
-def service_unit(template: str, programs: Programs) -> str:
+def name_programs(template: str, programs: Programs) -> str:
     named = {"ibacm": programs.ibacm, "acme": programs.acme}
     return re.sub(r"(?<==)/usr/local/bin/(\w+)", lambda match: _quote(named[match[1]]), template)
 
 
 def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
     """Run our program with the arguments that `existing` give, and add what they leave unset."""
-    lines = [
-        "ExecStart=",
-        f"ExecStart={_quote(programs.ibacm)} {carry_over(existing).arguments}".rstrip(),
-        "ExecReload=",
-    ]
-    # Type goes with the arguments, so it stays as it is even where it is unset.
+    old = carry_over(existing)
+    command = f"{_quote(programs.ibacm, old.prefixes)} {old.arguments}".rstrip()
+    lines = ["ExecStart=", f"ExecStart={command}", "ExecReload="]
+    # Type must suit the old arguments, so it is never changed.
     taken = {key for key, _ in _settings_in(existing)} - {"ExecReload"} | {"ExecStart", "Type"}
-    ours = _service_settings(service_unit(template, programs))
+    ours = _service_settings(name_programs(template, programs))
     lines += [f"{key}={value}" for key, value in ours if key not in taken]
     if taken & _SITE_COMMANDS and not taken & {"User", "PermissionsStartOnly"}:
-        # They were not written for our sandbox, in which a modprobe would fail the start.
+        # The site's commands stay outside our sandbox, where a modprobe would fail the start.
         lines.append("PermissionsStartOnly=yes")
     return _DROP_IN_HEADER + "".join(f"{line}\n" for line in lines)
 
@@ -108,6 +107,6 @@ def _service_settings(text: str) -> Iterator[tuple[str, str]]:
             yield key.strip(), value.strip()
 
 
-def _quote(program: Path) -> str:
-    text = str(program).replace("%", "%%")
+def _quote(program: Path, prefixes: str = "") -> str:
+    text = prefixes + str(program).replace("%", "%%")
     return f'"{text}"' if " " in text else text

@@ -39,5 +39,6 @@ def test_the_daemons_arguments_are_carried_over_whole(start, arguments, space):
 def test_any_unit_gives_one_command_of_ours_with_closed_quotes(content):
     carried, drop_in = read(content)
     commands = [line for line in drop_in.split("\n") if line.startswith("ExecStart=")]
-    assert commands == ["ExecStart=", f"ExecStart=/opt/bin/ibacm {carried.arguments}".rstrip()]
+    ours = f"{carried.prefixes}/opt/bin/ibacm {carried.arguments}".rstrip()
+    assert commands == ["ExecStart=", f"ExecStart={ours}"]
     shlex.split(carried.arguments)

@@ -11,6 +11,7 @@ from ibacm.service.units import Programs
 
 UNITS = "usr/local/lib/systemd/system"
 DROP_IN = "etc/systemd/system/ibacm.service.d/zz-python-ibacm.conf"
+OVERRIDE = "etc/systemd/system/ibacm.service.d/override.conf"
 PACKAGED = {
     "lib/systemd/system/ibacm.service": (
         "[Service]\nType=notify\nExecStart=/usr/sbin/ibacm --systemd\nProtectHome=true\n"
@@ -101,7 +102,7 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
         "\ufeff[Service]\nLimitNOFILE=900\nExecStart=\n"
         "ExecStart=/usr/sbin/ibacm --systemd \\\n-O /srv/ibacm/opts\n"
     )
-    files = install({**packaged, "etc/systemd/system/ibacm.service.d/override.conf": override})
+    files = install({**packaged, OVERRIDE: override})
     assert f"ExecStart={quoted(programs.ibacm)} --systemd -O /srv/ibacm/opts\n" in files[DROP_IN]
     assert "LimitNOFILE" not in files[DROP_IN]
 
@@ -114,7 +115,7 @@ def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, pa
         ("""/bin/sh -c "/usr/sbin/ibacm -P -O '/a b'" """, "-P -O '/a b'"),
         ('/usr/sbin/ibacm -P -O "/a b"', '-P -O "/a b"'),
         ("/usr/bin/numactl -C 0 ibacm --systemd -O /etc/x.cfg", "--systemd -O /etc/x.cfg"),
-        ("-ibacm -PO/etc/ibacm $OPTIONS", "-PO/etc/ibacm $OPTIONS"),
+        ("ibacm -PO/etc/ibacm $OPTIONS", "-PO/etc/ibacm $OPTIONS"),
         ('/usr/sbin/ibacm "-O" /etc/ibacm_opts.cfg "-P"', '"-O" /etc/ibacm_opts.cfg "-P"'),
         ("/usr/bin/systemd-cat -t ibacm /usr/sbin/ibacm -A ${FILE}", "-A ${FILE}"),
         ("/bin/sh -c '/usr/sbin/ibacm -O /x' 'acm'", "-O /x"),
@@ -127,6 +128,43 @@ def test_a_wrapper_is_dropped_with_its_quotes(install, programs, capsys, command
     files = install({"etc/systemd/system/ibacm.service": f"[Service]\nExecStart={command}\n"})
     assert f"\nExecStart={quoted(programs.ibacm)} {arguments}\n" in files[DROP_IN]
     assert "old ExecStart" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "prefixes"),
+    [
+        ("-/usr/sbin/ibacm -P", "-"),
+        ('"-/usr/sbin/ibacm" -P', "-"),
+        ("+-/usr/bin/taskset 1 /usr/sbin/ibacm -P", "+-"),
+        ("@-/usr/sbin/ibacm acmd -P", "-"),
+    ],
+)
+def test_systemds_prefixes_are_kept(install, root, programs, command, prefixes):
+    files = install({**PACKAGED, OVERRIDE: f"[Service]\nExecStart=\nExecStart={command}\n"})
+    assert f"\nExecStart={quoted(prefixes + str(programs.ibacm))} -P\n" in files[DROP_IN]
+    verify(root, "etc/systemd/system", "lib/systemd/system")
+
+
+@pytest.mark.parametrize("python", ["/opt/ibacm/bin/python", "{root}/opt/ibacm/bin/python"])
+def test_an_environment_in_the_image_is_named_as_on_the_node(install, root, capsys, python):
+    scripts = {
+        f"opt/ibacm/bin/{name}": f"#!{python.format(root=root)}" for name in ("ibacm", "acme")
+    }
+    service = install(scripts, Programs(*(root / name for name in scripts)))[
+        f"{UNITS}/ibacm.service"
+    ]
+    assert "\nExecStart=/opt/ibacm/bin/ibacm --systemd\n" in service
+    assert str(root) not in service
+    assert ("names its Python by this host's path" in capsys.readouterr().err) == ("{" in python)
+
+
+def test_only_changes_are_printed(install, root, capsys):
+    install(PACKAGED)
+    capsys.readouterr()
+    install()
+    assert capsys.readouterr().out == "nothing to change\n"
+    install({OVERRIDE: "[Service]\nLimitNOFILE=900\n"})
+    assert capsys.readouterr().out.splitlines()[:-1] == [f"wrote   {root / DROP_IN}"]
 
 
 @pytest.mark.parametrize(
