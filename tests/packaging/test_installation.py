@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from ibacm import __version__
 from tests.fake_daemons import reserved_port
+from tests.packaging.roots import PROJECT, scratch_root
 
-PROJECT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 HOST1 = "127.61.25.1"
 
@@ -21,13 +22,16 @@ def run(*command, cwd):
     return result.stdout
 
 
-def wheel(pip, folder):
-    # From a copy, since setuptools would litter the checkout and reuse what it left there.
-    names = run("git", "ls-files", "-z", cwd=PROJECT).split("\0")
-    for name in names:
+def copy_source(folder):
+    """setuptools would litter the checkout, and reuse what it left there."""
+    for name in run("git", "ls-files", "-z", cwd=PROJECT).split("\0"):
         if (PROJECT / name).is_file():
-            (copy := folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes((PROJECT / name).read_bytes())
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes((PROJECT / name).read_bytes())
+
+
+def wheel(pip, folder):
+    copy_source(folder / "source")
     run(*pip, "wheel", "--no-deps", "./source", cwd=folder)
     (folder / "source").rename(folder / "gone")
     [built] = folder.glob("ibacm-*-py3-none-any.whl")
@@ -44,6 +48,22 @@ def test_the_wheel_holds_every_source_file_and_no_other(tmp_path):
     expected = {"/".join([folders[top], *rest]) for top, *rest in (n.split("/") for n in names)}
     with zipfile.ZipFile(wheel((sys.executable, "-m", "pip"), tmp_path)) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_pip_21_over_setuptools_58_installs_the_project(tmp_path):
+    """As on RHEL 9. Left alone, these two install an empty package named UNKNOWN."""
+    with scratch_root() as root:
+        site = root.run("/usr/bin/python3", "-c", "import site; print(site.getsitepackages()[0])")
+        old = "--upgrade", "--no-compile", "pip==21.3.1", "setuptools==58.1.0"
+        run(sys.executable, "-m", "pip", "install", "-t", root / site.strip(), *old, cwd=tmp_path)
+        root.run(
+            "/usr/bin/python3", "-m", "venv", "--system-site-packages", "--without-pip", "/env"
+        )
+        copy_source(root / "/source")
+        pip = "/env/bin/python", "-m", "pip"
+        assert root.run(*pip, "--version").startswith("pip 21.3.1 ")
+        assert "installed ibacm-" in root.run(*pip, "install", "--no-deps", "/source")
+        assert root.run("/env/bin/ibacm", "--version") == f"ibacm {__version__}\n"
 
 
 @pytest.fixture

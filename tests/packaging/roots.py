@@ -1,0 +1,122 @@
+"""Scratch root file systems, and the main job run from a package that is installed in one."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import libacm
+from tests.lab.driver import lid_of
+
+PROJECT = Path(__file__).parents[2]
+LIBRARY = "/usr/lib/ibacm-python"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+# The mounts are made in a new namespace, so they end with the command.
+_ENTER = """
+root=$1 shared=$2; shift 2
+for path in /proc /sys /dev $shared; do
+    [ -e "$root$path" ] || mkdir -p "$root$path"
+    mount --rbind "$path" "$root$path"
+done
+exec chroot "$root" "$@"
+"""
+
+
+def run(*command, check=True, **options):
+    """The command's output, with its errors."""
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert not (check and result.returncode), f"{command[-4:]}:\n{result.stdout[-6000:]}"
+    return result.stdout
+
+
+def build_packages(folder):
+    """What `make dist` does."""
+    run(sys.executable, PROJECT / "etc/packaging", folder)
+    return {path.suffix[1:]: path for path in folder.iterdir()}
+
+
+class Root:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __truediv__(self, name):
+        return self.folder / name.lstrip("/")
+
+    def write(self, files):
+        for name, text in files.items():
+            (self / name).parent.mkdir(parents=True, exist_ok=True)
+            (self / name).write_text(text)
+
+    def enter(self, *shared):
+        """What to put before a command. It also sees these paths of ours."""
+        script = "sh", "-ec", _ENTER, "enter", self.folder, " ".join(map(str, shared))
+        return "unshare", "--mount", *script, "env", f"PATH={SYSTEM_PATH}", "LC_ALL=C.UTF-8"
+
+    def enter_on_host(self, lab):
+        """The same on a host of the lab."""
+        return self.enter("/run", "/etc/rdma", "/etc/hosts", "/var/log", lab.folder)
+
+    def run(self, *command, check=True):
+        return run(*self.enter(), "DEBIAN_FRONTEND=noninteractive", *command, check=check)
+
+    def copy_in(self, file):
+        (self / f"/tmp/{file.name}").write_bytes(file.read_bytes())
+        return f"/tmp/{file.name}"
+
+    def install_offline(self, deb):
+        apt = "apt-get", "install", "-y", "--no-install-recommends"
+        return self.run("unshare", "--net", *apt, self.copy_in(deb))
+
+
+@contextlib.contextmanager
+def scratch_root(base="/"):
+    """The files under `base`, with every change kept in memory and thrown away."""
+    with contextlib.ExitStack() as undo:
+        top = Path(tempfile.mkdtemp(prefix="ibacm-root-"))
+        undo.callback(top.rmdir)
+        run("mount", "-t", "tmpfs", "scratch", top)
+        undo.callback(run, "umount", "--recursive", "--lazy", top)
+        for name in "upper", "work", "root":
+            (top / name).mkdir()
+        layers = f"lowerdir={base},upperdir={top}/upper,workdir={top}/work"
+        run("mount", "-t", "overlay", "-o", layers, "scratch", top / "root")
+        yield Root(top / "root")
+
+
+def do_the_main_job(lab, enter):
+    """The packaged daemon on host1 resolves for C and Python clients, and is found by a C peer."""
+
+    def on_host1(*command):
+        return lab.run("host1", *enter, *command).stdout
+
+    def status():
+        return json.loads(on_host1("acme", "status", "--json"))
+
+    lab.start_c("host2")
+    on_host1("ibacm")
+    lab.wait_for_joins(host1=1)
+    pid = status()["pid"]
+    assert os.path.exists(f"/proc/{pid}/root{LIBRARY}")
+    assert str(pid) in on_host1("pidof", "ibacm").split()
+
+    assert "SA verification: success" in on_host1("ib_acme", "-f", "n", "-d", "host2", "-v")
+    assert f" dlid={lid_of('host2')} " in lab.run("host1", "getroute", "192.0.2.2").stdout
+    from_c = lab.run("host2", "/usr/bin/ib_acme", "-f", "n", "-s", "host2", "-d", "host1").stdout
+    assert f"dlid: {lid_of('host1')}" in from_c
+    script = "import libacm, libacm.aio; print(libacm.resolve('host2').dlid)"
+    assert on_host1(f"PYTHONPATH={LIBRARY}", "python3", "-c", script) == f"{lid_of('host2')}\n"
+    assert "ibacm_" in on_host1("acme", "metrics")
+    on_host1("acme", "doctor", "host2")
+
+    with libacm.connect(lab.socket("host1")) as client:
+        before = status()["start_time"]
+        on_host1("acme", "restart")
+        assert status()["start_time"] > before
+        assert client.resolve("host2").dlid == lid_of("host2")
+    assert str(status()["pid"]) in on_host1("pidof", "ibacm").split()
