@@ -5,7 +5,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI)
 # Most tests wait for other processes, so more workers than cores is quicker.
 PYTEST := -m pytest -q --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint bench model fuzz soak
+.PHONY: demo test lint dist distros bench model fuzz soak
 
 demo:
 	@.ci/setup demo
@@ -21,6 +21,15 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+dist:
+	@.ci/setup dist
+	$(BIN)/python etc/packaging dist
+
+distros:
+	@.ci/setup test
+	@.ci/setup distros
+	$(AS_ROOT) $(BIN)/python -m pytest -v tests/packaging/distros.py $(ARGS)
 
 bench:
 	@.ci/setup test bench

@@ -1,0 +1,85 @@
+# Shared by the scripts of the deb and the rpm.
+
+systemd_runs_here() {
+    [ -d /run/systemd/system ] && ! in_chroot
+}
+
+# An image's /run may be the build host's. Without /proc this is true too.
+in_chroot() {
+    [ "$(stat -Lc %d:%i /proc/1/root/ 2>/dev/null)" != "$(stat -c %d:%i /)" ]
+}
+
+# True also for a daemon that was started by hand.
+daemon_runs() {
+    grep -qsx ibacm /proc/[0-9]*/comm
+}
+
+say() {
+    printf '@name@: %s\n' "$@" >&2
+}
+
+# set_until_reboot NAME SECTION SETTING
+set_until_reboot() {
+    mkdir -p /run/systemd/system/ibacm.service.d
+    printf '[%s]\n%s\n' "$2" "$3" >"/run/systemd/system/ibacm.service.d/$1.conf"
+}
+
+# Before version 240, systemd applies a new WatchdogSec to the old daemon, and so kills it.
+protect_old_daemon_from_watchdog() {
+    if systemd_runs_here && daemon_runs &&
+        [ "$(systemctl --version | sed -n '1s/^systemd \([0-9]*\).*/\1/p')" -lt 240 ]; then
+        set_until_reboot no-watchdog Service WatchdogSec=0
+    fi
+}
+
+# What `ibacm --install-files` wrote would hide the package's units and man pages.
+remove_installed_files() {
+    for file in /etc/systemd/system/ibacm.service.d/zz-python-ibacm.conf \
+        /usr/local/lib/systemd/system/ibacm.service /usr/local/lib/systemd/system/ibacm.socket \
+        /usr/local/share/man/man[158]/*acm*; do
+        if [ -f "$file" ] && head -n 1 "$file" | grep -q 'Written by .ibacm --install-files'; then
+            rm "$file"
+            say "removed $file"
+        fi
+    done
+    for link in /etc/systemd/system/*.wants/ibacm.*; do
+        if [ -L "$link" ] && [ ! -e "$link" ]; then
+            ln -sfn "@units@/${link##*/}" "$link"
+        fi
+    done
+}
+
+# logrotate fails on a log that two rules name.
+yield_to_other_logrotate_rule() {
+    for rule in /etc/logrotate.d/*; do
+        case ${rule##*/} in ibacm | ibacm[.~]*) continue ;; esac
+        if grep -qs '^[^#]*/var/log/ibacm\.log' "$rule"; then
+            echo "# The log is rotated by $rule." >/etc/logrotate.d/ibacm
+        fi
+    done
+}
+
+byte_compile() {
+    @library@/byte-compile || say "not byte-compiled, so the programs will start slowly"
+}
+
+remove_byte_code() {
+    find @library@ -name __pycache__ -prune -exec rm -r {} +
+}
+
+# `acme restart` leaves the old daemon alone unless the new one can take over its clients.
+restart_keeping_clients() {
+    /usr/bin/acme restart ||
+        say "the old daemon still runs, since stopping it would kill the jobs that are connected." \
+            "On a drained node, run: systemctl restart ibacm"
+}
+
+warn_of_site_unit() {
+    case $(systemctl show -p LoadState -p FileDescriptorStoreMax ibacm.service) in
+    *LoadState=masked*) ;;
+    *FileDescriptorStoreMax=0*)
+        say "this node has its own ibacm.service, under which a crash or systemctl restart" \
+            "drops the clients. Move its changes to a drop-in (systemctl edit ibacm)."
+        ;;
+    esac
+}

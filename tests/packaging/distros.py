@@ -1,0 +1,81 @@
+"""`make distros`: the deb on the oldest and the newest Debian, each with its own pyverbs.
+
+Too slow for `make test`. The bootstrapped systems are kept in build/distros.
+"""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.lab.driver import RIG
+from tests.packaging.roots import LIBRARY, PROJECT, do_the_main_job, run, scratch_root
+
+NEEDED = "python3,python3-pyverbs,systemd,ibacm,gcc,libc6-dev,libibverbs-dev,iproute2"
+PYTHONS = {"bullseye": "3.9", "trixie": "3.13"}
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+def bootstrap(release):
+    folder = PROJECT / "build/distros" / release
+    if not (folder / "complete").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
+        options = "--variant=minbase", f"--include={NEEDED}", f"--cache-dir={folder.parent}"
+        # In a namespace, so that a failure leaves nothing mounted.
+        run("unshare", "--mount", "debootstrap", *options, release, folder, mirrors.split()[0])
+        (folder / "complete").touch()
+    return folder
+
+
+@pytest.fixture(scope="module", params=PYTHONS)
+def root(request, packages):
+    """With the deb installed over the C package, the tests in /suite, and a soft HCA."""
+    python = PYTHONS[request.param]
+    with scratch_root(bootstrap(request.param)) as root:
+        assert root.run("python3", "--version").startswith(f"Python {python}.")
+        print(root.run("dpkg-query", "--show", "python3", "python3-pyverbs", "systemd"))
+        root.install_offline(packages["deb"])
+
+        shutil.copytree(PROJECT / "tests", root / "/suite/tests")
+        tools = ["pytest", "pytest-trio", "pytest-timeout", "hypothesis", "tomli", "exceptiongroup"]
+        target = "--target", root / "/suite", f"--python-version={python}", "--only-binary=:all:"
+        run(sys.executable, "-m", "pip", "install", "--no-compile", *target, *tools)
+        sources = (f"/suite/{RIG.relative_to(PROJECT)}/{name}" for name in ("verbs.c", "umad.c"))
+        libraries = "-Wl,--no-as-needed", "-libverbs", "-ldl", "-pthread"
+        root.run("gcc", "-O2", "-shared", "-fPIC", "-o", "/suite/hca.so", *sources, *libraries)
+        yield root
+
+
+def enter(root, lab):
+    """The lab's own soft HCA is built for another libibverbs."""
+    return "env", "-u", "LD_PRELOAD", *root.enter_on_host(lab), "LD_PRELOAD=/suite/hca.so"
+
+
+def test_the_units_suit_this_systemd(root):
+    assert root.run("systemctl", "is-enabled", "ibacm.service", "ibacm.socket") == "enabled\n" * 2
+    assert root.run("systemd-analyze", "verify", "--man=no", "ibacm.service", "ibacm.socket") == ""
+
+
+@pytest.mark.parametrize("suite", ["inside_fabric.py", "inside_umad_fabric.py"])
+def test_the_fabric_contract(root, make_lab, suite):
+    lab = make_lab("--hosts", "4", "--partition", "0x8002=host1,host2")
+    # The package's library comes first, so that its trio is the one tested.
+    pytest = f"PYTHONPATH={LIBRARY}:/suite", "python3", "-m", "pytest", "-o", "trio_mode=true"
+    options = "-q", "--tb=short", "-W", "error", f"/suite/tests/lab/{suite}"
+    print(lab.run("host1", *enter(root, lab), *pytest, *options, timeout=900).stdout)
+
+
+def test_the_main_job(root, make_lab):
+    lab = make_lab("--hosts", "2")
+    do_the_main_job(lab, enter(root, lab))
+
+
+def test_going_back(root):
+    root.run("apt-get", "install", "-y", "ibacm")
+    assert (root / "/usr/sbin/ibacm").read_bytes().startswith(b"\x7fELF")
+    assert root.run("dpkg", "--verify", "ibacm") == ""
+    assert root.run("systemctl", "is-enabled", "ibacm.service", "ibacm.socket") == "enabled\n" * 2
+    assert not (root / LIBRARY).exists()
