@@ -1,10 +1,11 @@
-"""Short connections that are not for resolving: those of the control socket, and of scrapers.
+"""Connections to the control socket and the metrics listener.
 
-Anyone may open them, so they are bounded in number and in time, and they work in small slices.
+Anyone may open them, so they are limited in number and in time, and they work in small slices.
 """
 
 from __future__ import annotations
 
+import collections
 import errno
 import logging
 import re
@@ -12,43 +13,50 @@ import socket
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, NoReturn
 
-import attrs
 import trio
 
-PATIENCE = 10.0  # for a whole request, and for each part of the reply to be taken
+TIMEOUT = 10.0  # for a whole request, and for each part of the reply to be read
+MAX_CONNECTIONS = 16  # for each limiter; the client server keeps descriptors in reserve for these
+MAX_PER_PEER = MAX_CONNECTIONS // 2
 
-_BATCH = 8
-_OUT_OF_ROOM = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
-_RETRY = 0.25
+_OUT_OF_RESOURCES = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
+_ACCEPT_RETRY = 0.25
 
 
-@attrs.define
-class _Party:
-    """The connections of one user or one machine, oldest first."""
+class Limiter:
+    """Counts open connections, so that no one user or machine can take them all."""
 
-    visitors: list[AdminConnection] = attrs.Factory(list)
-    turn: trio.Lock = attrs.Factory(trio.Lock)
+    def __init__(self) -> None:
+        self._open: collections.Counter[Hashable] = collections.Counter()
+
+    def try_acquire(self, peer: Hashable) -> bool:
+        if self._open[peer] >= MAX_PER_PEER or sum(self._open.values()) >= MAX_CONNECTIONS:
+            return False
+        self._open[peer] += 1
+        return True
+
+    def release(self, peer: Hashable) -> None:
+        self._open -= collections.Counter([peer])
 
 
 class AdminConnection:
-    def __init__(self, sock: socket.socket, party: _Party, turn: trio.Lock) -> None:
-        self.scope = trio.CancelScope()
+    def __init__(self, sock: socket.socket, turn: trio.Lock) -> None:
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
-        self._turns = party.turn, turn
+        self._turn = turn
 
     async def take_turn(self) -> None:
         """Call before each slice of work.
 
-        A lock changes hands once in a round of trio's loop. So however many visitors there are,
-        clients wait for one slice; and however many one party sends, others wait for one of them.
+        A lock changes hands once in a round of trio's loop. So however many connections there
+        are, a resolve request waits for only one slice.
         """
-        async with self._turns[0], self._turns[1]:
+        async with self._turn:
             pass
 
     async def receive_until(self, end: re.Pattern[bytes], limit: int) -> bytes:
         """What comes before `end`. Raises ValueError if that is too long, or cut short."""
         data = b""
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(TIMEOUT):
             while not (found := end.search(data)):
                 more = len(data) < limit and await self._stream.receive_some(limit - len(data))
                 if not more:
@@ -58,66 +66,42 @@ class AdminConnection:
         return data[: found.start()]
 
     async def send(self, data: bytes) -> None:
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(TIMEOUT):
             await self._stream.send_all(data)
 
 
-class Room:
-    """A number of seats. When all are taken, the party with the most gives up its oldest.
+Handler = Callable[[AdminConnection], Awaitable[None]]
 
-    Nobody is turned away, so those who connect and then sit still keep nobody else out.
-    """
 
-    def __init__(
-        self, seats: int, serve: Callable[[AdminConnection], Awaitable[None]], log: logging.Logger
-    ) -> None:
-        self._seats = seats
-        self._serve = serve
-        self._log = log
-        self._parties: dict[Hashable, _Party] = {}
-        self._turn = trio.Lock()
+async def serve_connections(
+    listener: socket.socket,
+    classify: Callable[[socket.socket, Any], tuple[Limiter, Hashable, Handler]],
+    log: logging.Logger,
+) -> NoReturn:
+    """`classify` gives a connection's limiter, peer and handler. One over the limit is closed."""
+    turn = trio.Lock()
 
-    def admit(self, nursery: trio.Nursery, sock: socket.socket, who: Hashable) -> None:
-        party = self._parties.setdefault(who, _Party())
-        visitor = AdminConnection(sock, party, self._turn)
-        party.visitors.append(visitor)
-        counts = {each: len(party.visitors) for each, party in self._parties.items()}
-        if sum(counts.values()) > self._seats:
-            greediest = max(counts, key=counts.__getitem__)
-            self._dismiss(greediest, self._parties[greediest].visitors[0])
-        nursery.start_soon(self._attend, sock, who, visitor)
-
-    def _dismiss(self, who: Hashable, visitor: AdminConnection) -> None:
-        if not visitor.scope.cancel_called:
-            visitor.scope.cancel()
-            self._parties[who].visitors.remove(visitor)
-            if not self._parties[who].visitors:
-                del self._parties[who]
-
-    async def _attend(self, sock: socket.socket, who: Hashable, visitor: AdminConnection) -> None:
+    async def serve(sock: socket.socket, address: object) -> None:
         try:
-            with sock, visitor.scope:
-                await self._serve(visitor)
+            with sock:
+                limiter, peer, handler = classify(sock, address)
+                if limiter.try_acquire(peer):
+                    try:
+                        await handler(AdminConnection(sock, turn))
+                    finally:
+                        limiter.release(peer)
         except (trio.BrokenResourceError, trio.TooSlowError):
             pass
         except Exception:
-            self._log.exception("internal error while reporting on the daemon")
-        finally:
-            self._dismiss(who, visitor)
+            log.exception("internal error while reporting on the daemon")
 
-
-async def accept_forever(
-    listener: socket.socket, admit: Callable[[trio.Nursery, socket.socket, Any], None]
-) -> NoReturn:
     listener.setblocking(False)
     async with trio.open_nursery() as nursery:
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
-                for _ in range(_BATCH):
-                    admit(nursery, *listener.accept())
-            except OSError as error:  # nobody else waits, or one connection has gone already
-                if error.errno in _OUT_OF_ROOM:
-                    await trio.sleep(_RETRY)
-            await trio.lowlevel.checkpoint()  # the dismissed close their descriptors
+                nursery.start_soon(serve, *listener.accept())
+            except OSError as error:  # otherwise the connection has gone already
+                if error.errno in _OUT_OF_RESOURCES:
+                    await trio.sleep(_ACCEPT_RETRY)
     raise AssertionError("unreachable")

@@ -11,18 +11,17 @@ import socket
 from http import HTTPStatus
 from typing import NoReturn
 
-from .connections import AdminConnection, Room, accept_forever
+from .connections import AdminConnection, Limiter, serve_connections
 from .metrics import CONTENT_TYPE, exposition, metrics_of
 from .status import Subject, report_status
 
-SEATS = 16
 MAX_HEAD = 16_384
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (?:http://[^/\s]+)?(/[^\s?]*)(?:\?\S*)? HTTP/1\.[01]")
 
 
-def judge(head: bytes) -> HTTPStatus:
+def status_for(head: bytes) -> HTTPStatus:
     request = _REQUEST_LINE.fullmatch(head.partition(b"\n")[0].removesuffix(b"\r"))
     if not request:
         return HTTPStatus.BAD_REQUEST
@@ -32,18 +31,20 @@ def judge(head: bytes) -> HTTPStatus:
 
 
 async def serve_scrapes(listener: socket.socket, subject: Subject) -> NoReturn:
-    room = Room(SEATS, functools.partial(_serve, subject), subject.resolver.context.log)
-    await accept_forever(listener, lambda nursery, sock, peer: room.admit(nursery, sock, peer[0]))
+    limiter, handler = Limiter(), functools.partial(_serve, subject)
+    await serve_connections(
+        listener, lambda _, address: (limiter, address[0], handler), subject.resolver.context.log
+    )
 
 
-async def _serve(subject: Subject, visitor: AdminConnection) -> None:
+async def _serve(subject: Subject, connection: AdminConnection) -> None:
     try:
-        head = await visitor.receive_until(_BLANK_LINE, MAX_HEAD)
+        head = await connection.receive_until(_BLANK_LINE, MAX_HEAD)
     except ValueError:
         head = b""
-    status = judge(head)
+    status = status_for(head)
     if status is HTTPStatus.OK:
-        body = exposition(metrics_of(await report_status(subject, visitor.take_turn)))
+        body = exposition(metrics_of(await report_status(subject, connection.take_turn)))
     else:
         body = f"{status.phrase}. This is ibacm, which serves GET /metrics.\n".encode()
     header = (
@@ -53,4 +54,4 @@ async def _serve(subject: Subject, visitor: AdminConnection) -> None:
         "Allow: GET, HEAD\r\n"
         "Connection: close\r\n\r\n"
     )
-    await visitor.send(header.encode() + (b"" if head.startswith(b"HEAD ") else body))
+    await connection.send(header.encode() + (b"" if head.startswith(b"HEAD ") else body))

@@ -17,15 +17,14 @@ import attrs
 import trio
 
 from ..config.lines import ConfigError
-from .connections import AdminConnection, Room, accept_forever
+from .connections import AdminConnection, Handler, Limiter, serve_connections
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
 from .schema import to_json
 from .status import Subject, hello, identify, report_status
 
-# For administrators, and as many again for everyone else. Clients leave us descriptors for these.
-SEATS = 16
-LONGEST_VISIT = 120.0  # but for administrators, whose reload takes as long as the files do
+# Administrators have no such limit, since a reload takes as long as its files do.
+CONNECTION_TIMEOUT = 120.0
 
 _FOR_ANYONE = Command.HELLO, Command.STATUS, Command.LIST
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: PID, user, group
@@ -41,56 +40,59 @@ async def serve_control(
     listener: socket.socket, subjects: Mapping[str, Subject], log: logging.Logger
 ) -> NoReturn:
     """`subjects` are by the request's HOST."""
-    administrators = Room(SEATS, functools.partial(_serve, subjects, True), log)
-    others = Room(SEATS, functools.partial(_serve, subjects, False), log)
+    # Two limiters, so that other users cannot keep root out.
+    administrators, others = Limiter(), Limiter()
 
-    def admit(nursery: trio.Nursery, sock: socket.socket, _: object) -> None:
+    def classify(sock: socket.socket, _: object) -> tuple[Limiter, int, Handler]:
         user = user_of(sock)
-        room = administrators if user in (0, os.geteuid()) else others
-        room.admit(nursery, sock, user)
+        is_admin = user in (0, os.geteuid())
+        handler = functools.partial(_serve, subjects, is_admin)
+        return administrators if is_admin else others, user, handler
 
-    await accept_forever(listener, admit)
+    await serve_connections(listener, classify, log)
 
 
 async def _serve(
-    subjects: Mapping[str, Subject], may_change: bool, visitor: AdminConnection
+    subjects: Mapping[str, Subject], is_admin: bool, connection: AdminConnection
 ) -> None:
-    with trio.move_on_after(math.inf if may_change else LONGEST_VISIT):
+    with trio.move_on_after(math.inf if is_admin else CONNECTION_TIMEOUT):
         try:
-            request = await _receive(visitor)
+            request = await _receive(connection)
             if request.host not in subjects:
                 raise Refusal(Code.NO_SUCH_HOST, "the simulation has no host at that address")
-            if request.command not in _FOR_ANYONE and not may_change:
+            if request.command not in _FOR_ANYONE and not is_admin:
                 raise Refusal(
                     Code.NOT_PERMITTED, "only root and the daemon's own user may do that; try sudo"
                 )
-            reply: Document = {"result": await _obey(request, subjects[request.host], visitor)}
+            reply: Document = {
+                "result": await _execute(request, subjects[request.host], connection)
+            }
         except Refusal as refusal:
             reply = {"error": refusal.code.value, "message": str(refusal)}
-        await _send(visitor, reply)
+        await _send(connection, reply)
 
 
-async def _receive(visitor: AdminConnection) -> Request:
+async def _receive(connection: AdminConnection) -> Request:
     try:
-        return parse_request(await visitor.receive_until(re.compile(b"\n"), MAX_REQUEST))
+        return parse_request(await connection.receive_until(re.compile(b"\n"), MAX_REQUEST))
     except ValueError as error:
         raise Refusal(Code.BAD_REQUEST, str(error)) from None
 
 
-async def _send(visitor: AdminConnection, document: Document) -> None:
-    await visitor.send(json.dumps(document, separators=(",", ":")).encode() + b"\n")
+async def _send(connection: AdminConnection, document: Document) -> None:
+    await connection.send(json.dumps(document, separators=(",", ":")).encode() + b"\n")
 
 
-async def _obey(request: Request, subject: Subject, visitor: AdminConnection) -> Document:
+async def _execute(request: Request, subject: Subject, connection: AdminConnection) -> Document:
     if request.command is Command.HELLO:
         return to_json(hello(subject))
     if request.command is Command.STATUS:
-        return to_json(await report_status(subject, visitor.take_turn))
+        return to_json(await report_status(subject, connection.take_turn))
     if request.command is Command.LIST:
-        return await _list(subject, Selection(request.addresses), visitor)
+        return await _list(subject, Selection(request.addresses), connection)
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
-        return await _flush(subject, selection, visitor)
+        return await _flush(subject, selection, connection)
     if request.command is Command.RESTART:
         if not subject.restart:
             raise Refusal(Code.FAILED, "a simulated host cannot restart")
@@ -101,15 +103,15 @@ async def _obey(request: Request, subject: Subject, visitor: AdminConnection) ->
         raise Refusal(Code.FAILED, f"{error}; nothing has changed") from None
 
 
-async def _list(subject: Subject, selection: Selection, visitor: AdminConnection) -> Document:
+async def _list(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
     for endpoint in subject.resolver.endpoints:
-        async for entries in Slices(endpoint, CHANGE_SLICE, visitor.take_turn):
+        async for entries in Slices(endpoint, CHANGE_SLICE, connection.take_turn):
             if rows := rows_of(endpoint.cache, filter(selection.__contains__, entries)):
-                await _send(visitor, {"endpoint": to_json(identify(endpoint)), "entries": rows})
+                await _send(connection, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
 
 
-async def _flush(subject: Subject, selection: Selection, visitor: AdminConnection) -> Document:
-    result = await flush_entries(subject.resolver.endpoints, selection, visitor.take_turn)
+async def _flush(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
+    result = await flush_entries(subject.resolver.endpoints, selection, connection.take_turn)
     subject.resolver.context.log.info("flushed %d entries on request", result.flushed)
     return attrs.asdict(result)

@@ -1,5 +1,6 @@
 """Whoever connects to the control socket or the metrics listener harms nobody else."""
 
+import contextlib
 import os
 
 import pytest
@@ -8,7 +9,7 @@ import trio.testing
 
 from ibacm.admin import scrapes
 from ibacm.admin import server as control
-from ibacm.admin.connections import PATIENCE
+from ibacm.admin.connections import MAX_CONNECTIONS, MAX_PER_PEER, TIMEOUT
 from ibacm.admin.protocol import MAX_ADDRESSES, MAX_REQUEST, Command, Request
 from tests.simulated.operate.desk import preloaded, read_all
 
@@ -74,29 +75,31 @@ async def test_a_user_with_many_connections_loses_only_those(desk, become, mock_
     become(STRANGER)
     flood = [await desk.connect() for _ in range(100)]
     await settle()
-    kept = control.SEATS - 1
-    assert [stream.socket.is_readable() for stream in flood] == [True] * (100 - kept) + [
-        False
-    ] * kept
+    closed = [stream.socket.is_readable() for stream in flood]
+    assert closed == [False] * MAX_PER_PEER + [True] * (100 - MAX_PER_PEER)
     for stream in waiting:
         await stream.send_all(STATUS)
         assert b'"result"' in await read_all(stream)
-    for user in 0, OTHER_STRANGER, STRANGER:
+    for user in 0, OTHER_STRANGER:
         become(user)
         assert (await desk.status())["clients"] == 0
+    become(STRANGER)
+    mock_clock.jump(TIMEOUT)
+    await settle()
+    assert (await desk.status())["clients"] == 0
 
 
-async def test_many_users_together_cannot_take_a_seat_from_root(desk, become, mock_clock):
+async def test_many_users_together_cannot_keep_root_out(desk, become, mock_clock, monkeypatch):
     await desk.open()
-    become(0)
-    root = await desk.connect()
-    for number in range(control.SEATS + 2):
-        await settle()
+    for number in range(MAX_CONNECTIONS):
         become(STRANGER + number)
         await desk.connect()
-    await settle()
-    await root.send_all(STATUS)
-    assert b'"result"' in await read_all(root)
+        await settle()
+    monkeypatch.setattr("ib_acme.control._PAUSES", (0, 0))
+    refused = await desk.acme("status")
+    assert (refused.status, "too many" in refused.err) == (3, True)
+    become(0)
+    assert (await desk.acme("status")).status == 0
 
 
 async def test_those_who_neither_ask_nor_read_delay_nobody_and_are_dropped(desk, mock_clock):
@@ -107,7 +110,7 @@ async def test_those_who_neither_ask_nor_read_delay_nobody_and_are_dropped(desk,
     assert (await desk.acme("-f", "n", "-d", "host1")).status == 0
     assert (await desk.scrape())[0].startswith("HTTP/1.1 200")
     assert not any(stream.socket.is_readable() for stream in mute)
-    mock_clock.jump(PATIENCE)
+    mock_clock.jump(TIMEOUT)
     await settle()
     assert [await read_all(stream) for stream in mute] == [b"", b""]
     assert b'"result"' not in await read_all(deaf)
@@ -116,22 +119,28 @@ async def test_those_who_neither_ask_nor_read_delay_nobody_and_are_dropped(desk,
 async def test_a_stranger_who_reads_slowly_is_dropped_in_the_end(
     desk, become, mock_clock, monkeypatch
 ):
-    monkeypatch.setattr(control, "LONGEST_VISIT", PATIENCE / 2)
+    monkeypatch.setattr(control, "CONNECTION_TIMEOUT", TIMEOUT / 2)
     await desk.open(hosts=preloaded(10_000))
     streams = []
     for user in 0, STRANGER:
         become(user)
         streams.append(await desk.connect(LIST))
         await settle()
-    mock_clock.jump(PATIENCE / 2)
+    mock_clock.jump(TIMEOUT / 2)
     assert [b'"result"' in await read_all(stream) for stream in streams] == [True, False]
 
 
-async def test_idle_scrapers_cannot_keep_one_out(desk, mock_clock):
+async def test_one_machines_idle_connections_do_not_keep_a_scraper_out(desk, mock_clock):
     await desk.open()
-    idle = [await desk.dial_metrics() for _ in range(3 * scrapes.SEATS)]
-    assert "ibacm_up 1.0" in (await desk.scrape())[1]
-    assert await read_all(idle[0]) == b""
+    async with contextlib.AsyncExitStack() as idle:
+        for _ in range(3 * MAX_CONNECTIONS):
+            await idle.enter_async_context(
+                await trio.open_tcp_stream(
+                    "127.0.0.1", desk.metrics_port, local_address="127.0.0.2"
+                )
+            )
+            await settle()
+        assert "ibacm_up 1.0" in (await desk.scrape())[1]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +162,7 @@ async def test_http(desk, mock_clock, request_, status, has_metrics):
     assert (int(head.split()[1]), "ibacm_up" in body) == (status, has_metrics)
 
 
-async def test_nothing_wakes_the_daemon_once_its_visitors_have_gone(desk, mock_clock):
+async def test_nothing_wakes_the_daemon_once_the_connections_have_closed(desk, mock_clock):
     await desk.open()
     await desk.status()
     await desk.scrape()
