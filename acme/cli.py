@@ -1,4 +1,4 @@
-"""The entry point: hand the command line to a word's module, or to the classic flags."""
+"""The entry point: hand the command line to a subcommand's module, or to the classic flags."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import sys
 
 from .terminal import complain
 
-# Each one's module, which is imported only when it runs.
+# A subcommand's module is imported only when it runs.
 SUBCOMMANDS = {
     "status": "commands.status",
     "cache": "commands.cache",
@@ -24,16 +24,16 @@ SUBCOMMANDS = {
     "resource": "commands.resource",
 }
 
-_TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch")
+_TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch|--name")
 
 
-def find_word(argv: list[str]) -> int | None:
-    """Where the command word stands. In `-d monitor` it is a host, and so no word."""
+def find_subcommand(argv: list[str]) -> int | None:
+    """The subcommand's index, if there is one. In `-d monitor`, `monitor` is a host."""
     for index, argument in enumerate(argv):
         if argument not in SUBCOMMANDS:
             continue
         is_value = index > 0 and _TAKES_VALUE.fullmatch(argv[index - 1])
-        # The classic flags take no operands, so `-d resource show` can only be the word.
+        # The classic flags take no operands, so `-d resource show` can only be a subcommand.
         following = argv[index + 1] if index + 1 < len(argv) else "-"
         if not is_value or not (following.startswith("-") or following in SUBCOMMANDS):
             return index
@@ -41,7 +41,7 @@ def find_word(argv: list[str]) -> int | None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    index = find_word(argv)
+    index = find_subcommand(argv)
     module = "classic.main" if index is None else SUBCOMMANDS[argv.pop(index)]
     status: int = importlib.import_module(f".{module}", __package__).main(argv)
     return status

@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import attrs
@@ -24,9 +24,10 @@ from ibacm.admin.protocol import (
     Command,
     Document,
     Request,
+    Row,
     simulation_socket,
 )
-from ibacm.admin.schema import Hello, Status, from_json
+from ibacm.admin.schema import EndpointId, Hello, Status, from_json
 from libacm.addresses import Address
 from libacm.services import LOCAL_SOCKETS, Service, candidates
 
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 NEEDS_OURS = "this command needs the Python ibacm"
 
-_TRIES = 3
+_PAUSES = 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6  # before each try
 _LONGEST_LINE = 64 << 20
 LOCAL_HOSTS = "localhost", "127.0.0.1", "::1"
 _TIMEVAL = struct.Struct("ll")
@@ -55,6 +56,10 @@ class Failure(Exception):
     def __init__(self, message: object, status: Exit = Exit.FAILED) -> None:
         super().__init__(message)
         self.status = status
+
+
+class TooOld(Failure):
+    """The daemon lacks the command."""
 
 
 class NoDaemon(Failure):
@@ -129,25 +134,43 @@ class Control:
 
     def ask(self, command: Command, addresses: Sequence[Address] = ()) -> Document:
         """Raises `Failure`."""
-        return self.ask_in_parts(command, addresses)[-1]
+        *_, result = self._replies(command, addresses)
+        return result
 
-    def ask_in_parts(self, command: Command, addresses: Sequence[Address] = ()) -> list[Document]:
+    def listing(self, addresses: Sequence[Address] = ()) -> Iterator[tuple[EndpointId, Row]]:
+        """The cache's rows as they arrive, in no order within an endpoint. Raises `Failure`."""
+        for part in self._replies(Command.LIST, addresses):
+            if "entries" in part:
+                endpoint = read_reply(EndpointId, part["endpoint"])
+                for row in part["entries"]:
+                    yield endpoint, Row._make(row[: len(Row._fields)])
+
+    def _replies(self, command: Command, addresses: Sequence[Address]) -> Iterator[Document]:
         """Whatever comes before the result, and then the result."""
         request = Request(command, tuple(addresses), self.host).encode()
-        for _ in range(_TRIES):  # a daemon with many visitors hangs up on some
+        for pause in _PAUSES:  # a daemon hangs up on connections that are over its limit
+            time.sleep(pause)
+            has_begun = False
             with self._connect() as sock:
                 try:
-                    replies = _converse(sock, request)
+                    for reply in _exchange(sock, request):
+                        if "result" in reply or "error" in reply:
+                            yield _result_of(reply)
+                            return
+                        has_begun = True
+                        yield reply
                 except (socket.timeout, TimeoutError):
                     raise self._stuck() from None
                 except ValueError:
                     raise NotOurs(
                         f"{NEEDS_OURS}, but something else is at {self.address}"
                     ) from None
-            if replies:
-                return [*replies[:-1], _result_of(replies[-1])]
-            time.sleep(0.1)
-        raise NoDaemon("the daemon hung up without an answer; see its log")
+            if has_begun:
+                raise Failure("the daemon hung up part-way through its answer; try again")
+        raise NoDaemon(
+            "the daemon hung up without an answer, as it does when there are too many control"
+            " connections; try again, or see its log"
+        )
 
     def _connect(self) -> socket.socket:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
@@ -210,19 +233,15 @@ def _beside(path: str, name: str = CONTROL_SOCKET) -> str:
     return os.path.join(os.path.dirname(path), name)
 
 
-def _converse(sock: socket.socket, request: bytes) -> list[Document]:
-    """The whole reply, or nothing if the daemon hung up. Raises ValueError for nonsense."""
-    replies = []
+def _exchange(sock: socket.socket, request: bytes) -> Iterator[Document]:
+    """The lines of the reply, until the daemon hangs up. Raises ValueError if one is malformed."""
     with contextlib.suppress(ConnectionError), sock.makefile("rb") as lines:
         sock.sendall(request, socket.MSG_NOSIGNAL)
         while (line := lines.readline(_LONGEST_LINE)).endswith(b"\n"):
             reply = json.loads(line)
             if not isinstance(reply, dict):
                 raise ValueError(line)
-            replies.append(reply)
-            if "result" in reply or "error" in reply:
-                return replies
-    return []
+            yield reply
 
 
 def _result_of(reply: Document) -> Document:
@@ -234,4 +253,6 @@ def _result_of(reply: Document) -> Document:
         raise NotRunning(message)
     if reply["error"] == Code.NOT_PERMITTED.value:
         raise Failure(message, Exit.NOT_PERMITTED)
+    if reply["error"] == Code.BAD_REQUEST.value:
+        raise TooOld(f"{message}; it is probably older than this acme, and needs a restart")
     raise Failure(message)

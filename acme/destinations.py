@@ -1,4 +1,4 @@
-"""What the destinations on a word's command line stand for."""
+"""What the destinations on a subcommand's command line stand for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the words that talk to a daemon share: their options, their failures and their wording."""
+"""Options, error handling and formatting for the subcommands that talk to a daemon."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def described(
 
 
 def add_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """They have no defaults here, or a subcommand's would undo what stood before it."""
+    """No defaults here: a nested parser's would overwrite the options given before it."""
     add, unset = parser.add_argument, argparse.SUPPRESS
     add(
         "-S",

@@ -29,17 +29,40 @@ def paint(text: str, style: Style, stream: TextIO | None = None) -> str:
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
 
 
+class Columns:
+    """Aligned columns, numbers to the right. Cells may be painted, and must be printable.
+
+    Measure every row before formatting any. The rows themselves are not kept.
+    """
+
+    def __init__(self, header: Sequence[str]) -> None:
+        self.header = [paint(title, "bold") for title in header]
+        self._widths = [len(title) for title in header]
+        self._numeric = [True] * len(header)
+
+    def measure(self, row: Sequence[str]) -> None:
+        for column, cell in enumerate(map(_visible, row)):
+            self._widths[column] = max(self._widths[column], len(cell))
+            if cell and self._numeric[column] and not _NUMBER.fullmatch(cell):
+                self._numeric[column] = False
+
+    def format(self, row: Sequence[str]) -> str:
+        cells = []
+        for cell, width, numeric in zip(row, self._widths, self._numeric):
+            padding = " " * (width - len(_visible(cell)))
+            cells.append(padding + cell if numeric else cell + padding)
+        return "  ".join(cells).rstrip()
+
+
+def _visible(cell: str) -> str:
+    return _ESCAPE.sub("", cell) if "\x1b" in cell else cell
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns, numbers to the right. Cells may be painted, and must be printable."""
-    lines = [[paint(title, "bold") for title in header], *([*map(str, row)] for row in rows)]
-    for column in range(len(header)):
-        visible = [_ESCAPE.sub("", line[column]) for line in lines]
-        width = max(map(len, visible))
-        numeric = all(_NUMBER.fullmatch(cell) for cell in visible[1:] if cell)
-        for line, cell in zip(lines, visible):
-            padding = " " * (width - len(cell))
-            line[column] = padding + line[column] if numeric else line[column] + padding
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    columns, lines = Columns(header), [[*map(str, row)] for row in rows]
+    for line in lines:
+        columns.measure(line)
+    return "\n".join(map(columns.format, [columns.header, *lines]))
 
 
 @contextlib.contextmanager
@@ -71,7 +94,7 @@ def progress(total: int, label: str) -> Iterator[Callable[[], object]]:
 
 
 class Parser(argparse.ArgumentParser):
-    """argparse would repeat a stray argument as it was typed."""
+    """Escapes control characters in its errors, which quote the command line."""
 
     def error(self, message: str) -> NoReturn:
         from libacm.addresses import printable
@@ -80,7 +103,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def complain(message: object) -> None:
-    """One line on standard error, whoever chose the words."""
+    """Print one line on standard error, with control characters escaped."""
     from libacm.addresses import printable
 
     print(f"acme: {printable(str(message))}", file=sys.stderr)

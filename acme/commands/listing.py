@@ -1,15 +1,20 @@
-"""`acme cache list`."""
+"""`acme cache list`. A cache may have a million rows, so they are never all in memory."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import fnmatch
+import functools
+import itertools
+import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 from ibacm.admin import protocol as control_protocol
-from ibacm.admin.protocol import Command, Document, Row
+from ibacm.admin.protocol import Document, Row
+from ibacm.admin.schema import EndpointId
 from libacm.addresses import Address, AddressType, Gid, printable
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -19,10 +24,14 @@ from ..control import Control, Exit, Failure
 from ..destinations import addresses_for
 from ..nodeset import expand
 from ..operands import guess
+from ..sorting import natural_order, sort_on_disk
 from ..subcommands import duration
-from ..terminal import Style, paint, print_json, table
+from ..terminal import Columns, Style, paint
 
-_HEADER = "DESTINATION", "STATE", "GID", "LID", "SL", "MTU", "GB/S", "AGE", "HITS", "ORIGIN"
+_HEADER = [
+    *["DESTINATION", "STATE", "GID", "LID", "SL", "MTU", "GB/S", "AGE", "HITS", "ORIGIN"],
+    "ENDPOINT",
+]
 _STYLES: dict[str, Style] = {
     "READY": "green",
     "SUSPECT": "yellow",
@@ -41,37 +50,59 @@ def _everything(address: Address, row: Row) -> bool:
     return True
 
 
-def fetch_entries(control: Control, addresses: Sequence[Address] = ()) -> list[Document]:
-    return _decode(control.ask_in_parts(Command.LIST, addresses)[:-1], _everything)
+def fetch_entries(control: Control, addresses: Sequence[Address]) -> list[Document]:
+    """For a few addresses: the entries that `list --json` would print."""
+    return list(sort_on_disk(_entries(control.listing(addresses), _everything, {})))
 
 
 def addresses_matching(globs: Sequence[str], control: Control) -> list[Address]:
-    """Those of the entries that `list` would show for any of these."""
+    """The addresses of the entries that `list` would show for any of these patterns."""
     matchers = [_matcher(glob, control) for glob in globs]
-    parts = control.ask_in_parts(Command.LIST)[:-1] if globs else []
-    rows = (Row._make(entry) for part in parts for entry in part["entries"])
     return [
         address
-        for row in rows
+        for _, row in (control.listing() if globs else ())
         for address in [control_protocol.address_of(row.key)]
         if any(wanted(address, row) for wanted in matchers)
     ]
 
 
 def list_entries(control: Control, arguments: argparse.Namespace) -> int:
-    # The pattern is applied here, so that a costly one costs only its owner.
-    parts = control.ask_in_parts(Command.LIST)[:-1]
+    # acme applies the pattern, so that a costly one does not slow the daemon.
     wanted = _matcher(arguments.glob, control) if arguments.glob else _everything
-    entries = _decode(parts, wanted)
+    endpoints: dict[EndpointId, int] = {}
+    entries = _entries(control.listing(), wanted, endpoints)
     if arguments.json:
-        print_json(entries)
-    elif not entries:
+        _print_json_array(sort_on_disk(entries))
+    elif not _print_table(entries, endpoints):
         print(f"no entry matches {printable(arguments.glob)}" if arguments.glob else "no entries")
-    elif len({_place(part["endpoint"]) for part in parts}) == 1:
-        print(table(_HEADER, map(_cells, entries)))
-    else:
-        print(table([*_HEADER, "ENDPOINT"], ([*_cells(each), _place(each)] for each in entries)))
     return 0
+
+
+def _print_json_array(entries: Iterable[Document]) -> None:
+    """The same text as `print_json`, an entry at a time."""
+    encode, opening = json.JSONEncoder(indent=2).encode, "["
+    for entry in entries:
+        print(opening, encode(entry).replace("\n", "\n  "), sep="\n  ", end="")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _print_table(entries: Iterable[tuple[bytes, Document]], endpoints: Sized) -> bool:
+    """Prints nothing, and returns False, if there are no entries."""
+    columns = Columns(_HEADER)
+
+    def measured() -> Iterator[tuple[bytes, list[str]]]:
+        for key, entry in entries:
+            columns.measure(cells := _cells(entry))
+            yield key, cells
+
+    rows = sort_on_disk(measured())
+    if not (first := next(rows, None)):
+        return False
+    shown = len(_HEADER) - (len(endpoints) == 1)  # one endpoint needs no column
+    for row in itertools.chain([columns.header, first], rows):
+        print(columns.format(row[:shown]))
+    return True
 
 
 def _matcher(glob: str, control: Control) -> _Wanted:
@@ -97,7 +128,6 @@ def _matcher(glob: str, control: Control) -> _Wanted:
 
 
 def _is_address(text: str) -> bool:
-    """What is no address is in no cache."""
     try:
         guess(text).address()
     except ValueError:
@@ -112,35 +142,34 @@ def _leads_to(row: Row) -> Iterator[Address]:
         yield Address.of(PathRecord.from_bytes(bytes.fromhex(row.path)).dlid)
 
 
-def _decode(parts: Sequence[Document], wanted: _Wanted) -> list[Document]:
-    """In the daemon's order of endpoints, and within each as people sort."""
-    places: dict[str, int] = {}
-    found = []
-    for part in parts:
-        place = places.setdefault(_place(part["endpoint"]), len(places))
-        for row in map(Row._make, part["entries"]):
-            address = control_protocol.address_of(row.key)
-            if wanted(address, row):
-                found.append(((place, *_rank(address)), _entry(address, row, part["endpoint"])))
-    return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
+def _entries(
+    rows: Iterable[tuple[EndpointId, Row]], wanted: _Wanted, endpoints: dict[EndpointId, int]
+) -> Iterator[tuple[bytes, Document]]:
+    """Each with its sort key. `endpoints` is filled in, numbered in the daemon's order."""
+    for endpoint, row in rows:
+        number = endpoints.setdefault(endpoint, len(endpoints))
+        address = control_protocol.address_of(row.key)
+        if wanted(address, row):
+            data = natural_order(address.data) if address.type is AddressType.NAME else address.data
+            yield struct.pack(">IB", number, address.type) + data, _entry(address, row, endpoint)
 
 
-def _rank(address: Address) -> tuple[int, bytes]:
-    if address.type is AddressType.NAME:
-        return address.type, re.sub(rb"[0-9]+", lambda digits: digits[0].zfill(20), address.data)
-    return address.type, address.data
+@functools.lru_cache(1024)  # a port's addresses share one path
+def _path(record: str) -> Document:
+    return path_record(PathRecord.from_bytes(bytes.fromhex(record)))
 
 
-def _entry(address: Address, row: Row, endpoint: Document) -> Document:
-    path = path_record(PathRecord.from_bytes(bytes.fromhex(row.path))) if row.path else None
+def _entry(address: Address, row: Row, endpoint: EndpointId) -> Document:
     return {
         "destination": str(address),
         "type": address.type.name.lower(),
         "variant": row.variant,
-        **endpoint,
+        "device": endpoint.device,
+        "port": endpoint.port,
+        "pkey": endpoint.pkey,
         "state": row.state,
         "gid": row.gid,
-        "path": path,
+        "path": _path(row.path) if row.path else None,
         "age_seconds": row.age,
         "hits": row.hits,
         "address_origin": row.address_origin,
@@ -149,15 +178,11 @@ def _entry(address: Address, row: Row, endpoint: Document) -> Document:
     }
 
 
-def _place(endpoint: Document) -> str:
-    return f"{printable(endpoint['device'])}/{endpoint['port']}/{endpoint['pkey']:#06x}"
-
-
-def _cells(entry: Document) -> list[object]:
+def _cells(entry: Document) -> list[str]:
     path, state, age = entry["path"] or {}, entry["state"], entry["age_seconds"]
     variant = ",".join(f"{name}={value}" for name, value in entry["variant"].items())
     origins = dict.fromkeys(filter(None, [entry["address_origin"], entry["route_origin"]]))
-    return [
+    cells = [
         entry["destination"] + (f"({variant})" if variant else ""),
         paint(state, _STYLES[state]) if state in _STYLES else state,
         entry["gid"] or "-",
@@ -168,4 +193,6 @@ def _cells(entry: Document) -> list[object]:
         "-" if age is None else duration(age),
         entry["hits"],
         entry["error"] or ", ".join(origins) or "-",
+        f"{printable(entry['device'])}/{entry['port']}/{entry['pkey']:#06x}",
     ]
+    return [str(cell) for cell in cells]

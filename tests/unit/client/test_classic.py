@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from ib_acme.cli import find_word
+from ib_acme.cli import find_subcommand
 from ib_acme.hostnames import addresses_of
 from ib_acme.operands import read_operands
 from ibacm import __version__
@@ -206,7 +206,7 @@ def test_a_bad_command_line_prints_the_usage(acme, command):
     ],
 )
 def test_a_word_is_told_from_a_host_of_that_name(command, index):
-    assert find_word(command.split()) == index
+    assert find_subcommand(command.split()) == index
 
 
 def spawn(*argv, **keywords):

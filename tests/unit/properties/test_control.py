@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ib_acme.commands import listing
 from ib_acme.control import Control, Exit, Failure
 from ib_acme.destinations import addresses_for, read_node_sets
+from ib_acme.sorting import sort_on_disk
 from ib_acme.terminal import table
 from ibacm.admin.entries import Selection
 from ibacm.admin.protocol import (
@@ -21,7 +22,8 @@ from ibacm.admin.protocol import (
     Row,
     parse_request,
 )
-from ibacm.admin.scrapes import judge
+from ibacm.admin.schema import EndpointId
+from ibacm.admin.scrapes import status_for
 from ibacm.resolve.destination import Origin
 from libacm.addresses import Address, AddressType, Gid
 from libacm.path import PathRecord
@@ -31,7 +33,7 @@ TYPED = st.text("az019[]-,*?!:. \\\x1b", max_size=9)
 ADDRESSES = st.builds(
     Address.from_wire, st.sampled_from(AddressType), st.binary(min_size=64, max_size=64)
 )
-SUBCOMMANDS = st.sampled_from([b"-", b"flush", b"list"]) | st.binary(max_size=70).map(
+WORDS = st.sampled_from([b"-", b"flush", b"list"]) | st.binary(max_size=70).map(
     lambda data: data.hex().encode()
 )
 
@@ -47,7 +49,7 @@ def test_the_fullest_request_fits(address):
     assert len(Request(Command.FLUSH, (address,) * MAX_ADDRESSES).encode()) < MAX_REQUEST
 
 
-@given(st.binary() | st.lists(SUBCOMMANDS).map(lambda words: b" ".join([b"1 - list", *words])))
+@given(st.binary() | st.lists(WORDS).map(lambda words: b" ".join([b"1 - list", *words])))
 def test_any_line_is_a_usable_request_or_is_refused(line):
     try:
         request = parse_request(line)
@@ -61,7 +63,7 @@ def test_any_line_is_a_usable_request_or_is_refused(line):
 @given(st.sampled_from([b"", b"GET ", b"PUT "]), st.binary() | st.just(b"/metrics"), st.binary())
 def test_only_a_request_for_the_metrics_gets_them(method, target, headers):
     head = method + target + b" HTTP/1.1\r\n" + headers
-    if judge(head) is HTTPStatus.OK:
+    if status_for(head) is HTTPStatus.OK:
         assert head.startswith((b"GET ", b"HEAD "))
         assert b"/metrics" in head.partition(b"\r\n")[0]
     else:
@@ -92,10 +94,14 @@ ROWS = st.builds(
 )
 
 
+def listed(rows, glob):
+    return list(sort_on_disk(listing._entries(rows, listing._matcher(glob, SIMULATED), {})))
+
+
 @given(st.lists(ROWS, max_size=4, unique_by=lambda row: row.hits), st.text())
 def test_a_listing_keeps_what_each_row_says_and_prints_it_on_one_line(rows, device):
-    sent = json.dumps([{"endpoint": {"device": device, "port": 1, "pkey": 1}, "entries": rows}])
-    entries = listing._decode(json.loads(sent), listing._everything)
+    endpoint = EndpointId(device=device, port=1, pkey=1)
+    entries = listed([(endpoint, Row._make(row)) for row in json.loads(json.dumps(rows))], "*")
     by_hits = {entry["hits"]: entry for entry in json.loads(json.dumps(entries))}
     assert len(entries) == len(rows)
     for row in rows:
@@ -105,8 +111,7 @@ def test_a_listing_keeps_what_each_row_says_and_prints_it_on_one_line(rows, devi
         if row.path:
             path = PathRecord.from_bytes(bytes.fromhex(row.path))
             assert (entry["path"]["dgid"], entry["path"]["dlid"]) == (path.dgid, path.dlid)
-    cells = ([*listing._cells(entry), listing._place(entry)] for entry in entries)
-    lines = table([*listing._HEADER, "ENDPOINT"], cells).split("\n")
+    lines = table(listing._HEADER, map(listing._cells, entries)).split("\n")
     assert len(lines) == 1 + len(rows) and all(map(str.isprintable, lines))
 
 
@@ -114,10 +119,10 @@ def test_a_listing_keeps_what_each_row_says_and_prints_it_on_one_line(rows, devi
 @example("[z-a]", Address.name("z"))
 def test_any_pattern_picks_an_entry_or_not_or_is_refused(glob, address):
     row = Row(address.key.hex(), {}, "QUERY_ADDR", "", None, None, 0, None, None, 0)
-    parts = [{"endpoint": {"device": "d", "port": 1, "pkey": 1}, "entries": [row]}]
-    (entry,) = listing._decode(parts, listing._matcher("*", SIMULATED))
+    rows = [(EndpointId(device="d", port=1, pkey=1), row)]
+    (entry,) = listed(rows, "*")
     assert entry["destination"].isprintable()
     try:
-        assert listing._decode(parts, listing._matcher(glob, SIMULATED)) in ([], [entry])
+        assert listed(rows, glob) in ([], [entry])
     except Failure as failure:
         assert failure.status is Exit.USAGE
