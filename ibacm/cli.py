@@ -10,6 +10,7 @@ from typing import NoReturn
 from . import __version__
 from .service import process
 from .service.errors import ServiceError
+from .service.launch import Launch
 
 _DEFAULT_PORT = 6125
 
@@ -43,9 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return simulate(arguments.simulate, arguments.port or _DEFAULT_PORT)
 
+        launch = Launch.of(arguments.options, arguments.addresses, arguments.systemd)
+        if arguments.dry_run:
+            from .service.run import dry_run
+
+            print(dry_run(launch))
+            return 0
+
         from .service.start import start
 
-        start(arguments.options, arguments.addresses, arguments.foreground, arguments.systemd)
+        start(launch, arguments.foreground)
         return 0
     except ServiceError as error:
         _complain(error)
@@ -69,6 +77,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--systemd",
         action="store_true",
         help="stay in the foreground, take sockets from systemd and tell it when serving",
+    )
+    add_mode(
+        "--dry-run",
+        action="store_true",
+        help="load the program and read its files, disturb no running daemon, and exit",
     )
     add_mode(
         "--install-files",

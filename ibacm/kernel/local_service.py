@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import trio
 
@@ -54,9 +54,16 @@ def open_socket(log: logging.Logger) -> socket.socket | None:
 
 
 async def serve_kernel(
-    sock: socket.socket, resolver: Resolves, host: Host, log: logging.Logger
+    sock: socket.socket,
+    resolver: Resolves,
+    host: Host,
+    log: logging.Logger,
+    waiting: dict[Hashable, bytes] | None = None,
 ) -> None:
-    """Run until cancelled. The socket may be systemd's, whose rights are not ours."""
+    """Run until cancelled. The socket may be systemd's, whose rights are not ours.
+
+    `waiting` has the requests that an earlier process left, and from then on ours.
+    """
     try:
         _check_that_replies_count()
         netlink.set_membership(sock, ls_messages.GROUP, True)
@@ -66,7 +73,9 @@ async def serve_kernel(
         await trio.sleep_forever()
     sock.setblocking(False)
     netlink.make_room(sock, _BUFFER)
-    service = LocalService(lambda reply: netlink.send(sock, reply), resolver, host, log)
+    service = LocalService(lambda reply: netlink.send(sock, reply), resolver, host, log, waiting)
+    for key in list(waiting or ()):
+        service.handle(service.waiting.pop(key))
     while True:
         await trio.lowlevel.wait_readable(sock)
         batch = netlink.pending(sock)
@@ -80,8 +89,14 @@ class LocalService:
     """Gives each request one reply. As in C, a malformed one is refused without being counted."""
 
     def __init__(
-        self, send: Callable[[Message], None], resolver: Resolves, host: Host, log: logging.Logger
+        self,
+        send: Callable[[Message], None],
+        resolver: Resolves,
+        host: Host,
+        log: logging.Logger,
+        waiting: dict[Hashable, bytes] | None = None,
     ) -> None:
+        self.waiting = {} if waiting is None else waiting  # one that is removed gets no reply
         self._send = send
         self._resolver = resolver
         self._host = host
@@ -92,6 +107,7 @@ class LocalService:
             if message.type == netlink.ERROR:
                 self._log.info("the kernel refused a reply: %d", netlink.signed(message.body[:4]))
             elif message.type >> 10 == ls_messages.CLIENT:
+                self.waiting[message.type, message.sequence] = bytes(message)
                 try:
                     self._start(message)
                 except (OSError, ValueError) as error:
@@ -142,6 +158,8 @@ class LocalService:
         return min(sources, key=lambda source: source.type != question.ip.type, default=None)
 
     def _reply(self, reply: Message) -> None:
+        if not self.waiting.pop((reply.type, reply.sequence), None):
+            return
         try:
             self._send(reply)
         except OSError as error:

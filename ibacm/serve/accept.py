@@ -1,8 +1,9 @@
-"""Accepting clients, within the limits on descriptors and on other machines' share of them."""
+"""Accepting clients, within the limits on descriptors and on each user's share of them."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import os
 import resource
@@ -14,7 +15,8 @@ from typing import Any
 import trio
 
 from ..context import Context
-from .connection import Client
+from .connection import Client, as_socket
+from .shares import UNKNOWN, ClientLimits, Shares, UserAtLimit, user_of
 
 _BATCH = 128
 _RETRY = 0.25
@@ -23,42 +25,71 @@ _RETRY = 0.25
 class Admission:
     """Out of descriptors, a local client waits in the listen queue until one is free.
 
-    Accepting it only to close it would be worse: librdmacm's next request would raise SIGPIPE.
+    Closing it would be worse: librdmacm's next request would raise SIGPIPE. That is left for a user
+    past their share, whose connections would otherwise block the queue for everyone.
     """
 
     def __init__(
         self,
         context: Context,
-        epoll: select.epoll,
         clients: dict[int, Client | None],
+        plain: dict[int, int],
         adopt: Callable[[Client], None],
     ) -> None:
         self._context = context
-        self._epoll = epoll
         self._clients = clients
+        self._plain = plain
         self._adopt = adopt
+        self._epoll: select.epoll
         self._listeners: list[socket.socket] = []
+        self._tcp: set[socket.socket] = set()
         self._resume_at = math.inf
         self._remote: collections.OrderedDict[Client, float] = collections.OrderedDict()
-        self._surplus = 0
         self._make_room = False
+        # Looking up a user costs more than a cache hit, so local clients are counted in the shares
+        # only while there are enough of them for a share to matter.
+        self._counted: set[Client] = set()
+        self._connected = Shares(0)
+        self._served = Shares(context.limits.clients)
+        self._turned_away = 0
         self._read_descriptor_limit()
 
-    def listen(self, listener: socket.socket) -> Callable[[int], None]:
-        """Returns what to call when the listener is ready."""
+    def listen(self, epoll: select.epoll, listener: socket.socket) -> None:
         listener.setblocking(False)
-        is_tcp = listener.family != socket.AF_UNIX
-        if is_tcp:
+        if listener.family != socket.AF_UNIX:
+            self._tcp.add(listener)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited
+        self._epoll = epoll
         self._listeners.append(listener)
-        self._epoll.register(listener, select.EPOLLIN)
-        return lambda event: self._accept(listener, is_tcp)
+        epoll.register(listener, select.EPOLLIN)
+
+    def inherit(self, fd: int) -> Client:
+        """A connection that an earlier process accepted. It is never turned away."""
+        client = Client(fd)
+        with as_socket(fd) as sock, contextlib.suppress(OSError):  # the peer may have gone
+            client.is_remote = sock.family != socket.AF_UNIX and _is_remote(sock.getpeername())
+        if client.is_remote:
+            self._remote[client] = trio.current_time()
+        elif len(self._clients) >= self._uncontested:
+            self._count_all()
+            self._count(client)
+        return client
+
+    def limits(self) -> ClientLimits:
+        tiers = self._connected, self._served
+        full = [
+            UserAtLimit(None if user == UNKNOWN else user, count)
+            for user, count in self._connected.held.most_common()
+            if not all(shares.has_room(user) for shares in tiers)
+        ]
+        most = min(shares.capacity for shares in tiers)
+        return ClientLimits(self._open_files, most, self._turned_away, full)
 
     def promote(self, client: Client) -> None:
         """Serve a surplus client if there is room by now."""
-        if self._local_count() < self._context.limits.clients:
+        if self._served.has_room(user_of(client)):
             client.is_surplus = False
-            self._surplus -= 1
+            self._served.add(user_of(client))
 
     def note_activity(self, client: Client) -> None:
         if client in self._remote:
@@ -67,7 +98,11 @@ class Admission:
 
     def note_closed(self, client: Client) -> None:
         self._remote.pop(client, None)
-        self._surplus -= client.is_surplus
+        if client in self._counted:
+            self._counted.remove(client)
+            self._connected.remove(user_of(client))
+            if not client.is_surplus:
+                self._served.remove(user_of(client))
 
     def resume(self) -> None:
         """A descriptor is free."""
@@ -77,12 +112,12 @@ class Admission:
                 self._epoll.modify(listener, select.EPOLLIN)
 
     @property
-    def next_chore(self) -> float:
+    def next_housekeeping(self) -> float:
         idle_since = next(iter(self._remote.values()), math.inf)
         return min(self._resume_at, idle_since + self._context.limits.remote_idle_seconds)
 
-    def do_chores(self) -> list[Client]:
-        """Returns the remote clients to close: idle ones, and any that stand in a local's way."""
+    def housekeep(self) -> list[Client]:
+        """Returns the remote clients to close: idle ones, and any whose descriptor is needed."""
         now = trio.current_time()
         if now >= self._resume_at:
             self._read_descriptor_limit()
@@ -104,21 +139,19 @@ class Admission:
         return unwanted
 
     def _read_descriptor_limit(self) -> None:
-        soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         # The rest is for queue pairs, netlink, files and the control socket.
-        self._most_descriptors = soft - min(128, soft // 4)
-        self._most_remote = min(self._context.limits.remote_clients, soft // 4)
+        self._connected.capacity = self._open_files - min(128, self._open_files // 4)
+        self._most_remote = min(self._context.limits.remote_clients, self._open_files // 4)
+        self._uncontested = min(self._connected.uncontested, self._served.uncontested)
 
-    def _local_count(self) -> int:
-        return len(self._clients) - len(self._remote) - self._surplus
-
-    def _accept(self, listener: socket.socket, is_tcp: bool) -> None:
-        # `accept` would build a socket object, which costs more than all the rest of a request.
+    def accept(self, listener: socket.socket) -> None:
+        # `socket.accept` would build a socket object, which costs more than the rest of a request.
         accept: Callable[[], tuple[int, Any]] = listener._accept  # type: ignore[attr-defined]
-        clients, most_local = self._clients, self._context.limits.clients
+        clients, most, is_tcp = self._clients, self._connected.capacity, listener in self._tcp
         # A listener has one turn in each round of the busy clients, so it grows with the round.
         for accepted in range(_BATCH + len(clients) // 8):
-            if len(clients) >= self._most_descriptors:
+            if len(clients) >= most:
                 if not accepted:  # only then do we know that somebody is waiting
                     self._pause("out of descriptors")
                 return
@@ -139,15 +172,48 @@ class Admission:
                 os.close(fd)
                 self._pause(str(error))
                 return
-            if is_tcp and not _is_loopback(peer[0]):
+            if is_tcp and _is_remote(peer):
                 client = Client(fd, is_remote=True)
                 self._remote[client] = trio.current_time()
                 self._adopt(client)
-            elif len(clients) >= most_local and self._local_count() >= most_local:
-                self._surplus += 1
-                self._adopt(Client(fd, is_surplus=True))
-            else:
+            elif len(clients) < self._uncontested:
                 clients[fd] = None
+                self._plain[fd] = 0
+            else:
+                self._admit_within_share(Client(fd))
+
+    def _admit_within_share(self, client: Client) -> None:
+        self._count_all()
+        user = user_of(client)
+        if not self._connected.has_room(user):
+            self._read_descriptor_limit()  # prlimit may have raised it
+        if self._connected.has_room(user):
+            self._count(client)
+            self._adopt(client)
+            return
+        os.close(client.fd)
+        self._turned_away += 1
+        self._context.log.warning(
+            "turned away a client of %s, whose %d connections are a full share of %d open files",
+            "an unknown user" if user == UNKNOWN else f"user {user}",
+            self._connected.held[user],
+            self._open_files,
+        )
+
+    def _count_all(self) -> None:
+        if len(self._counted) + len(self._remote) < len(self._clients):
+            for fd, known in self._clients.items():
+                client = self._clients[fd] = known or Client(fd)
+                if not (client.is_remote or client in self._counted):
+                    self._count(client, is_new=False)
+
+    def _count(self, client: Client, is_new: bool = True) -> None:
+        user = user_of(client)
+        self._counted.add(client)
+        self._connected.add(user)
+        client.is_surplus = is_new and not self._served.has_room(user)
+        if not client.is_surplus:
+            self._served.add(user)
 
     def _pause(self, reason: str) -> None:
         if self._remote:
@@ -163,5 +229,5 @@ class Admission:
             self._epoll.modify(listener, 0)
 
 
-def _is_loopback(host: str) -> bool:
-    return host.startswith(("127.", "::ffff:127.")) or host == "::1"
+def _is_remote(peer: tuple[Any, ...]) -> bool:
+    return not (peer[0].startswith(("127.", "::ffff:127.")) or peer[0] == "::1")

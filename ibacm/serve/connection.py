@@ -1,11 +1,51 @@
-"""What the server keeps for a client that is doing more than hitting the cache."""
+"""What the daemon holds for a connection that is doing more than hitting the cache."""
 
 from __future__ import annotations
 
 import enum
 import select
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from socket import socket
 
 import attrs
+
+
+class Buffer(bytearray):
+    """Bytes that come at the back and go at the front, so the journal needs only the change."""
+
+    __slots__ = ("kept", "recorded")
+
+    def __init__(self) -> None:
+        self.recorded = 0  # how many bytes the journal has
+        self.kept = 0  # how many of those are still here
+
+    def drop(self, count: int) -> None:
+        del self[:count]
+        self.kept = max(0, self.kept - count)
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Connection:
+    """All that must survive a restart, for a client or for the kernel's netlink socket."""
+
+    fd: int
+    inode: int = 0  # its name in the journal, or 0 while it is not in the journal
+    unread: Buffer = attrs.Factory(Buffer)
+    unsent: Buffer = attrs.Factory(Buffer)
+    waiting: dict[Hashable, bytes] = attrs.Factory(dict)  # requests without an answer yet
+    # Not yet in the journal: whether each request began or ended its wait.
+    changes: list[tuple[bool, bytes]] = attrs.Factory(list)
+
+    def begin_waiting(self, key: Hashable, request: bytes) -> None:
+        self.waiting[key] = request
+        if self.inode:
+            self.changes.append((True, request))
+
+    def end_waiting(self, key: Hashable) -> None:
+        request = self.waiting.pop(key, None)
+        if request and self.inode:
+            self.changes.append((False, request))
 
 
 class Lane(enum.Enum):
@@ -17,13 +57,10 @@ class Lane(enum.Enum):
 
 
 @attrs.define(eq=False, weakref_slot=False)
-class Client:
-    fd: int
+class Client(Connection):
     is_remote: bool = False  # on another machine
     is_surplus: bool = False  # past the limit on clients, so its requests get ENOMEM
-    unread: bytes = b""
-    unsent: bytearray = attrs.Factory(bytearray)
-    waiting: int = 0  # requests without an answer yet
+    user: int | None = None  # None until it is looked up, which only a limit calls for
     parked: int = 0  # answers that came when `unsent` was already full
     lane: Lane = Lane.MAIN
     events: int = select.EPOLLIN
@@ -42,3 +79,13 @@ class Client:
         return self.lane is Lane.MAIN and not (
             self.unread or self.unsent or self.has_ended or self.is_remote or self.is_surplus
         )
+
+
+@contextmanager
+def as_socket(fd: int) -> Iterator[socket]:
+    """A socket object that leaves the descriptor open."""
+    sock = socket(fileno=fd)
+    try:
+        yield sock
+    finally:
+        sock.detach()

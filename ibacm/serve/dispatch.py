@@ -7,17 +7,13 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from libacm.wire import HEADER, Status
+from libacm.wire import Status
 
 from ..resolve.requests import Answer
 from ..resolve.resolver import Resolver
 from . import protocol
 from .connection import Client
 from .reply_cache import ReplyCache
-
-# With more requests waiting than this, their memory matters more than making their repeats cheap.
-_CROWD = 4096
-_NO_GENERATION = -1
 
 
 @attrs.define(eq=False)
@@ -33,14 +29,14 @@ class Dispatcher:
     def __init__(
         self,
         resolver: Resolver,
-        memo: ReplyCache,
+        replies: ReplyCache,
         send: Callable[[Client, bytes], None],
         node_query: protocol.NodeQuery,
     ) -> None:
         self._node_query = node_query
         self._resolver = resolver
         self._limits = resolver.context.limits
-        self._memo = memo
+        self._replies = replies
         self._send = send
         self._local = _Share(self._limits.requests)
         self._remote = _Share(self._limits.remote_requests)
@@ -49,22 +45,27 @@ class Dispatcher:
         """An answer that is ready at once is only added to `client.unsent`."""
         try:
             if not protocol.is_resolve(request):
-                client.unsent += protocol.query_reply(request, self._resolver, self._node_query)
+                client.unsent.extend(
+                    protocol.query_reply(request, self._resolver, self._node_query)
+                )
             elif client.is_surplus:
                 self._refuse(client, request, Status.ENOMEM)
-            elif not self._repeat(client, request):
+            elif reply := self._replies.hit(request, trio.current_time()):
+                client.unsent.extend(reply)
+            else:
                 self._resolve(client, request)
         except Exception:
             self._log_fault()
-            client.unsent += protocol.reply_to(request, Status.EINVAL)
+            client.unsent.extend(protocol.reply_to(request, Status.EINVAL))
 
-    def answer(self, client: Client, request: bytes, generation: int, answer: Answer) -> None:
+    def answer(self, pending: _Pending, request: bytes, answer: Answer) -> None:
+        client, generation = pending.client, pending.generation
         share = self._share_of(client)
-        client.waiting -= 1
+        client.end_waiting(pending)
         share.waiting -= 1
         reply = protocol.resolve_reply(request, answer)
-        if answer.cached and generation == self._memo.generation and not client.is_remote:
-            self._memo.remember(request, reply, answer.cached)
+        if answer.cached and generation == self._replies.generation and not client.is_remote:
+            self._replies.remember(request, reply, answer.cached)
         if len(client.unsent) >= self._limits.unsent_bytes:
             client.parked += 1
             share.parked += 1
@@ -74,18 +75,6 @@ class Dispatcher:
         """The client has read its answers, or is gone."""
         self._share_of(client).parked -= client.parked
         client.parked = 0
-
-    def _repeat(self, client: Client, request: bytes) -> bool:
-        found = self._memo.entries.get(request[HEADER.size :])
-        if not found:
-            return False
-        entry, (request_start, reply_start, before, after) = found
-        if trio.current_time() >= entry.good_until or request[:8] != request_start:
-            return False
-        entry.hits += 1
-        entry.tally.repeats += 1
-        client.unsent += b"".join((reply_start, request[8:16], before, entry.path, after))
-        return True
 
     def _resolve(self, client: Client, request: bytes) -> None:
         try:
@@ -97,26 +86,25 @@ class Dispatcher:
         if not self._has_room(client, share):
             self._refuse(client, request, Status.ENOMEM)
             return
-        client.waiting += 1
         share.waiting += 1
-        pending = _Pending(self, client, request, self._memo.generation)
+        pending = _Pending(self, client, request, self._replies.generation)
         try:
             self._resolver.resolve(parsed, pending)
         except Exception:
             self._log_fault()
             pending(Answer(Status.EINVAL))
-        if share.waiting > _CROWD:
-            pending.shrink()
+        if pending.request:
+            client.begin_waiting(pending, request)
 
     def _has_room(self, client: Client, share: _Share) -> bool:
         limits, half = self._limits, share.limit // 2
         if not client.waiting:
             # librdmacm asks one at a time, so half the share is kept for such clients.
             return share.waiting < share.limit
-        if share.parked >= half and client.waiting >= limits.short_pipeline:
+        if share.parked >= half and len(client.waiting) >= limits.short_pipeline:
             # Otherwise each connection that never reads could leave us megabytes of answers.
             return False
-        return share.waiting < half and client.waiting < limits.requests_per_client
+        return share.waiting < half and len(client.waiting) < limits.requests_per_client
 
     def _share_of(self, client: Client) -> _Share:
         return self._remote if client.is_remote else self._local
@@ -124,7 +112,7 @@ class Dispatcher:
     def _refuse(self, client: Client, request: bytes, status: Status) -> None:
         # As in C, a failed SA query is no error of the daemon's.
         self._resolver.count_refusal(Status.SUCCESS if protocol.is_sa_query(request) else status)
-        client.unsent += protocol.resolve_reply(request, Answer(status))
+        client.unsent.extend(protocol.resolve_reply(request, Answer(status)))
 
     def _log_fault(self) -> None:
         # Hanging up would be worse than an error: librdmacm's next request would raise SIGPIPE.
@@ -134,22 +122,17 @@ class Dispatcher:
 class _Pending:
     """A request that waits for its answer. There may be 100,000, so it is not a closure."""
 
-    __slots__ = ("_client", "_dispatcher", "_generation", "_request")
+    __slots__ = ("_dispatcher", "client", "generation", "request")
 
     def __init__(
         self, dispatcher: Dispatcher, client: Client, request: bytes, generation: int
     ) -> None:
         self._dispatcher = dispatcher
-        self._client = client
-        self._request = request
-        self._generation = generation
-
-    def shrink(self) -> None:
-        """Keep only what the reply needs, and so nothing for the memo."""
-        if not protocol.is_sa_query(self._request):
-            self._request, self._generation = self._request[: HEADER.size], _NO_GENERATION
+        self.client = client
+        self.request = request  # empty once it is answered
+        self.generation = generation
 
     def __call__(self, answer: Answer) -> None:
-        request, self._request = self._request, b""
+        request, self.request = self.request, b""
         if request:  # after an internal error, the resolver may answer as well
-            self._dispatcher.answer(self._client, request, self._generation, answer)
+            self._dispatcher.answer(self, request, answer)

@@ -16,7 +16,7 @@ from ..topology.endpoint import Endpoint
 
 PROVIDER = b"ibacmp"
 FRAMING_SIZE = 8  # the header up to the end of its length
-PATH_ENTRY_START = ENTRY.encode(Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, b""))[:-ADDRESS_SIZE]
+_PATH_ENTRY_START = ENTRY.encode(Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, b""))[:-ADDRESS_SIZE]
 _ENTRY_END = HEADER.size + ENTRY.size
 _MOST_ADDRESSES = (wire.MAX_REPLY - HEADER.size - wire.ENDPOINT_HEADER.size) // ADDRESS_SIZE
 _ADDRESS_TYPES = frozenset(AddressType)
@@ -33,7 +33,7 @@ class Refused(Exception):
         self.status = status
 
 
-def framing(data: bytes, start: int = 0) -> tuple[int, ByteOrder]:
+def framing(data: bytes | bytearray, start: int = 0) -> tuple[int, ByteOrder]:
     """The length of the request at `start`, and the order that it was in."""
     opcode, field = data[start + 1], data[start + 6 : start + 8]
     # The 2011 protocol has host order throughout, and nothing is known of other opcodes.
@@ -42,6 +42,13 @@ def framing(data: bytes, start: int = 0) -> tuple[int, ByteOrder]:
         if HEADER.size <= length <= wire.MAX_REQUEST:
             return length, order
     raise Unframeable
+
+
+def length_or_zero(data: bytes) -> int:
+    try:
+        return framing(data)[0]
+    except Unframeable:
+        return 0
 
 
 def is_resolve(request: bytes) -> bool:
@@ -96,7 +103,7 @@ def resolve_reply(request: bytes, answer: Answer) -> bytes:
         if answer.path:
             body = body[:-ADDRESS_SIZE] + answer.path
     elif not answer.status:
-        body = PATH_ENTRY_START + answer.path
+        body = _PATH_ENTRY_START + answer.path
         if answer.chosen_source:
             body += ENTRY.encode(Entry.of(wire.SOURCE, answer.chosen_source))
     return wire.message(request[1] | wire.REPLY, body, tid=request[8:16], status=answer.status)

@@ -13,7 +13,6 @@ import select
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 import trio
 
@@ -22,11 +21,13 @@ from libacm.wire import MAX_REQUEST
 from ..resolve.resolver import Resolver
 from . import protocol
 from .accept import Admission
-from .connection import Client, Lane
+from .connection import Client, Lane, as_socket
 from .dispatch import Dispatcher
+from .handover import Handover
+from .journal import INBOX, READ_SIZE, READER, Inbox
 from .reply_cache import ReplyCache
+from .shares import ClientLimits
 
-_READ_SIZE = 4096
 _EVENTS = 256
 # How long we keep trio waiting. Going back through its loop costs as much as ten hits, so after
 # a hit we also wait here for the next request, for the rest of this time.
@@ -37,102 +38,153 @@ class Server:
     def __init__(
         self,
         resolver: Resolver,
-        memo: ReplyCache,
+        replies: ReplyCache,
         node_query: protocol.NodeQuery,
         *,
         linger: bool = True,
     ) -> None:
         self._context = resolver.context
-        self._memo = memo
-        self._linger = linger
-        self._dispatcher = Dispatcher(resolver, memo, self._send, node_query)
+        self._replies = replies
+        self._linger = 0.001 if linger else 0.0
+        self._dispatcher = Dispatcher(resolver, replies, self._send, node_query)
         self._most_unsent = self._context.limits.unsent_bytes
         self._clients: dict[int, Client | None] = {}
-        # Descriptors that the fast path must leave alone, with what to do for each instead.
+        # Every descriptor in the main lane is in one of these two: with its inode in the journal if
+        # the fast path may read it, and otherwise with what to do instead.
+        self._plain: dict[int, int] = {}
         self._special: dict[int, Callable[[int], None]] = {}
         self._closing: list[int] = []
         self._is_draining = False
         self._turn_ends = 0.0
         self._lanes: dict[Lane, select.epoll] = {}
-        self._admission: Admission
+        self._admission = Admission(self._context, self._clients, self._plain, self._adopt)
+        self._handover: Handover | None = None
+        self._inbox: Inbox
+        self._scope = trio.CancelScope()
 
     @property
     def client_count(self) -> int:
         return len(self._clients)
 
-    async def run(self, listeners: Sequence[socket.socket]) -> NoReturn:
+    def limits(self) -> ClientLimits:
+        return self._admission.limits()
+
+    async def run(
+        self,
+        listeners: Sequence[socket.socket],
+        handover: Handover | None = None,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Serve until cancelled or `hand_over`. With a `handover`, the clients are left open."""
         main = self._lanes[Lane.MAIN] = select.epoll()
-        self._admission = Admission(self._context, main, self._clients, self._adopt)
+        self._handover = handover
+        self._inbox = handover.journal.inbox if handover else Inbox()
         try:
             for listener in listeners:
-                self._special[listener.fileno()] = self._admission.listen(listener)
-            while True:
-                with trio.move_on_at(self._admission.next_chore):
-                    await trio.lowlevel.wait_readable(main.fileno())
-                await self._drain()
-                for client in self._admission.do_chores():
-                    self._close(client.fd)
+                self._admission.listen(main, listener)
+                self._special[listener.fileno()] = functools.partial(self._accept, listener)
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    if handover:
+                        self._take_over(handover)
+                        nursery.start_soon(self._keep_handover_current, handover)
+                    task_status.started()
+                    await self._serve(main)
         finally:
             self._is_draining = False
-            for fd in list(self._clients):
-                self._close(fd)
+            for client in self._all_clients():
+                if handover:
+                    client.is_closed = True
+                else:
+                    self._close(client)
             self._finish_closing()
             for lane in self._lanes.values():
                 lane.close()
 
+    def hand_over(self) -> None:
+        """Stop at once. Whatever is unanswered now is left to the next process."""
+        self._scope.cancel()
+        if self._handover:
+            clients = self._all_clients()
+            self._handover.release(clients)
+            for client in clients:
+                client.is_closed = True
+
+    def _take_over(self, handover: Handover) -> None:
+        while handover.descriptors:
+            client = self._admission.inherit(handover.descriptors.pop())
+            saved = handover.restore(client)
+            client.unread.extend(b"".join([*saved.waiting.elements(), saved.unread]))
+            client.unsent.extend(saved.unsent)
+            client.has_backlog = bool(client.unread)
+            os.set_blocking(client.fd, False)
+            self._lanes[Lane.MAIN].register(client.fd, client.events)
+            self._adopt(client)
+        handover.journal.rewrite()
+
+    async def _keep_handover_current(self, handover: Handover) -> None:
+        while True:
+            for client in handover.housekeep(self._all_clients):
+                self._watch(client)  # the fast path needs its inode
+            await handover.wait_until_due()
+
+    async def _serve(self, main: select.epoll) -> None:
+        while True:
+            with trio.move_on_at(self._admission.next_housekeeping):
+                await trio.lowlevel.wait_readable(main.fileno())
+            await trio.lowlevel.checkpoint_if_cancelled()
+            await self._drain()
+            for client in self._admission.housekeep():
+                self._close(client)
+
     async def _drain(self) -> None:
-        poll, read, write, join = self._lanes[Lane.MAIN].poll, os.read, os.write, b"".join
-        find, special, monotonic = self._memo.entries.get, self._special, time.monotonic
-        clients, close = self._clients, os.close
+        poll, readv, write = self._lanes[Lane.MAIN].poll, os.readv, os.write
+        page, words, buffers = self._inbox.page, self._inbox.words, self._inbox.buffers
+        hit, plain, clients, linger = self._replies.hit, self._plain, self._clients, self._linger
+        clock, monotonic = trio.lowlevel.current_clock().current_time, time.monotonic
         self._turn_ends = turn_ends = monotonic() + _TURN
-        patience = 0.0
-        clock = trio.lowlevel.current_clock().current_time
+        timeout = 0.0
         self._is_draining = True
-        while events := poll(patience, _EVENTS):
+        while events := poll(timeout, _EVENTS):
             now = clock()
-            patience, has_closed = 0.0, False
+            timeout, has_closed = 0.0, False
             for fd, event in events:
-                if fd in special:
-                    special[fd](event)
-                    now = await self._share()
+                if fd not in plain:
+                    self._special[fd](event)
+                    now = await self._yield_if_due()
                     continue
+                words[READER] = plain[fd]
                 try:
-                    data = read(fd, _READ_SIZE)
+                    count = readv(fd, buffers)
                 except BlockingIOError:
                     continue
                 except OSError:
-                    data = b""
-                found = find(data[16:])
-                if found:
-                    entry, (request_start, reply_start, before, after) = found
-                    if now < entry.good_until and data[:8] == request_start:
-                        entry.hits += 1
-                        entry.tally.repeats += 1
-                        reply = join((reply_start, data[8:16], before, entry.path, after))
-                        try:
-                            sent = write(fd, reply)
-                        except OSError:
-                            sent = 0
-                        if sent != len(reply):
-                            self._send(self._client(fd), reply[sent:])
-                        if self._linger:
-                            patience = 0.001
-                        continue
-                if data or clients[fd]:
-                    self._take(self._client(fd), data)
-                    now = await self._share()
+                    count = 0
+                if reply := hit(page[INBOX : INBOX + count], now):
+                    page[INBOX] = 0  # the request is no longer owed an answer
+                    try:
+                        sent = write(fd, reply)
+                    except OSError:
+                        sent = 0
+                    if sent != len(reply):
+                        self._send(self._client(fd), reply[sent:])
+                    timeout = linger
+                elif count or clients[fd]:
+                    self._take(self._client(fd), count)
+                    now = await self._yield_if_due()
                 else:  # a batch has one event for each descriptor, so this one is done with
-                    del clients[fd]
-                    close(fd)
+                    del clients[fd], plain[fd]
+                    os.close(fd)
                     has_closed = True
             if has_closed:
                 self._admission.resume()
-            self._finish_closing()
+            if self._closing:
+                self._finish_closing()
             if monotonic() > turn_ends:
                 break
         self._is_draining = False
 
-    async def _share(self) -> float:
+    async def _yield_if_due(self) -> float:
         """A batch of slow requests may be long, so trio gets its turns within it too."""
         if time.monotonic() > self._turn_ends:
             await trio.lowlevel.checkpoint()
@@ -147,9 +199,17 @@ class Server:
             client = self._clients[fd] = Client(fd)
         return client
 
+    def _all_clients(self) -> list[Client]:
+        return [self._client(fd) for fd in self._clients]
+
     def _adopt(self, client: Client) -> None:
         self._clients[client.fd] = client
         self._watch(client)
+
+    def _accept(self, listener: socket.socket, _: int) -> None:
+        self._admission.accept(listener)
+        if self._handover:
+            self._handover.note_accepted()
 
     def _serve_one(self, lane: select.epoll, _: int) -> None:
         """epoll takes those that are ready in turn."""
@@ -161,7 +221,7 @@ class Server:
         if client.is_closed:
             return
         if client.has_ended and not (client.waiting or client.unsent):
-            self._close(client.fd)
+            self._close(client)
             return
         is_full = len(client.unsent) >= self._most_unsent
         if client.parked and not is_full:
@@ -175,8 +235,10 @@ class Server:
             self._lanes[client.lane].modify(client.fd, events)
         client.events = events
         if client.is_plain:
+            self._plain[client.fd] = client.inode
             self._special.pop(client.fd, None)
         elif client.fd not in self._special:
+            self._plain.pop(client.fd, None)
             self._special[client.fd] = functools.partial(self._attend, client)
 
     def _change_lane(self, client: Client, events: int) -> None:
@@ -203,26 +265,29 @@ class Server:
         if client.is_closed:
             return
         if event & select.EPOLLIN and client.events & select.EPOLLIN:
+            self._inbox.words[READER] = client.inode
             try:
-                data = os.read(client.fd, _READ_SIZE)
+                count = os.readv(client.fd, self._inbox.buffers)
             except BlockingIOError:
                 return
             except OSError:
-                self._close(client.fd)
+                self._close(client)
                 return
-            self._take(client, data)
+            self._take(client, count)
         elif event & (select.EPOLLHUP | select.EPOLLERR):
-            self._close(client.fd)
+            self._close(client)
 
-    def _take(self, client: Client, data: bytes) -> None:
-        client.unread += data
-        client.has_ended = not data
-        if len(data) > MAX_REQUEST and client.lane is Lane.MAIN:
+    def _take(self, client: Client, count: int) -> None:
+        client.unread.extend(self._inbox.take(count))
+        client.has_ended = not count
+        if count > MAX_REQUEST and client.lane is Lane.MAIN:
             # One read can hold milliseconds of work, and a thousand clients may send it together.
             client.has_backlog = True
+            self._record(client)
             self._watch(client)
         else:
             self._work_through(client)
+        self._inbox.clear()
 
     def _work_through(self, client: Client) -> None:
         """Handle the whole requests that have arrived, and send their answers in one write."""
@@ -235,15 +300,18 @@ class Server:
                 length, _ = protocol.framing(data, start)
                 if len(data) - start < length:
                     break
-                if len(client.unsent) >= self._most_unsent:
+                # Only a restart leaves more than one read's worth: the requests that were waiting.
+                if len(client.unsent) >= self._most_unsent or start > READ_SIZE:
                     client.has_backlog = True
                     break
                 start += length
-                self._dispatcher.handle(client, data[start - length : start])
+                self._dispatcher.handle(client, bytes(data[start - length : start]))
         except protocol.Unframeable:
-            self._context.log.info("closing a client whose request has an impossible length")
-            client.has_ended, start = True, len(data)
-        client.unread, client.is_corked = data[start:], False
+            if not client.has_ended:
+                self._context.log.info("closing a client whose request has an impossible length")
+            client.has_ended = True
+        data.drop(start)
+        client.is_corked = False
         if start and client.is_remote:
             self._admission.note_activity(client)
         self._flush(client)
@@ -253,30 +321,46 @@ class Server:
         if client.is_closed:
             return
         was_blocked = bool(client.unsent)
-        client.unsent += reply
+        client.unsent.extend(reply)
         if not client.is_corked:
-            if not was_blocked:
+            if was_blocked:
+                self._record(client)
+            else:
                 self._flush(client)
             self._watch(client)
 
     def _flush(self, client: Client) -> None:
+        self._record(client, about_to_send=True)
         if client.unsent and not client.is_closed:
             try:
-                del client.unsent[: os.write(client.fd, client.unsent)]
+                client.unsent.drop(os.write(client.fd, client.unsent))
             except BlockingIOError:
                 pass
             except OSError:
-                self._close(client.fd)
+                self._close(client)
+            if client.unsent:
+                self._record(client)
 
-    def _close(self, fd: int) -> None:
-        client = self._clients.pop(fd)
-        if client:
-            client.is_closed = True
-            client.unread = b""
-            client.unsent.clear()
-            self._dispatcher.release_parked(client)
-            self._admission.note_closed(client)
+    def _record(self, client: Client, *, about_to_send: bool = False) -> None:
+        if self._handover:
+            self._handover.record(client, about_to_send=about_to_send)
+
+    def _close(self, client: Client) -> None:
+        fd = client.fd
+        del self._clients[fd]
+        client.is_closed = True
+        client.unread.clear()
+        client.unsent.clear()
+        self._dispatcher.release_parked(client)
+        self._admission.note_closed(client)
+        if self._handover and client.inode:
+            self._handover.note_closed(client)
+            # systemd may hold it too, and then `close` neither hangs up nor ends epoll's watch.
+            self._lanes[client.lane].unregister(fd)
+            with as_socket(fd) as sock, contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
         # The batch may hold another event for it, which must not reach the number's next owner.
+        self._plain.pop(fd, None)
         self._special[fd] = _ignore
         self._closing.append(fd)
         if not self._is_draining:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ibacm.admin.protocol import CONTROL_SOCKET
 from ibacm.config.options import Options
+from ibacm.serve.shares import credentials
 
 from .errors import ServiceError, trying_to
 
@@ -29,24 +30,42 @@ _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 class Listeners:
     """Opens sockets and publishes files, all undone by `cleanup`. Use it only under the lock."""
 
-    def __init__(self, cleanup: ExitStack, log: logging.Logger, folder: Path = RUN_FOLDER) -> None:
+    def __init__(
+        self,
+        cleanup: ExitStack,
+        log: logging.Logger,
+        folder: Path = RUN_FOLDER,
+        spare: Sequence[socket.socket] = (),
+    ) -> None:
+        """`spare` are the listeners for clients of the daemon that this one replaces."""
         self._cleanup = cleanup
         self._log = log
         self._folder = folder
+        self._spare = list(spare)
+        self.accepted: list[int] = []  # clients that were queued at a listener that is now closed
+        self.keeps_files = False  # for a successor
 
     def open(self, options: Options) -> list[socket.socket]:
         """The unix socket, and TCP if `server_mode` asks for it."""
-        self._remove(_PORT_FILE, _PORT_LINK, _SOCKET, _SOCKET_LINK)
-        tcp = [
-            sock
-            for host in _TCP_ADDRESSES[options.server_mode]
-            if (sock := self._listen_on_tcp(host, options.server_port))
-        ]
-        unix = self.listen_on_unix(_SOCKET)
-        if tcp:
-            self._publish_port(options.server_port, link=not options.acme_plus_kernel_only)
-        if not options.acme_plus_kernel_only:
-            self._link(_SOCKET_LINK, _SOCKET)
+        is_restart = bool(self._spare)
+        unix = self._reuse_unix()
+        addresses = [(host, options.server_port) for host in _TCP_ADDRESSES[options.server_mode]]
+        if not unix:
+            self._remove(_PORT_FILE, _PORT_LINK, _SOCKET, _SOCKET_LINK)
+        try:
+            tcp = self._listen_on_all(addresses, self._spare, self.accepted)
+        except ServiceError as error:
+            if not is_restart:
+                raise
+            self._log.error("%s; serving only the unix socket", error)  # or every job would die
+            tcp = []
+        unix = unix or self.listen_on_unix(_SOCKET)
+        is_linked = not options.acme_plus_kernel_only
+        has_port = bool(tcp) and self._publish_port(options.server_port)
+        if not has_port:
+            self._remove(_PORT_FILE)
+        self._link(_PORT_LINK, _PORT_FILE, has_port and is_linked)
+        self._link(_SOCKET_LINK, _SOCKET, is_linked)
         return [unix, *tcp]
 
     def adopt(self, inherited: Sequence[socket.socket], options: Options) -> list[socket.socket]:
@@ -69,7 +88,7 @@ class Listeners:
             sock.listen(_BACKLOG)
         unix = [sock for sock in inherited if sock.family == socket.AF_UNIX]
         if any(map(_can_be_reached, unix)):
-            return list(inherited)
+            return [*inherited, *self._spare]
         if unix:
             self._log.warning(
                 "systemd's socket has lost its file, as when an ibacm was started by hand; "
@@ -80,38 +99,73 @@ class Listeners:
     def open_control(self) -> socket.socket | None:
         """Jobs need neither this nor the metrics, so a failure is only logged."""
         try:
-            return self.listen_on_unix(CONTROL_SOCKET)
+            return self.listen_on_unix(CONTROL_SOCKET, is_passed_on=False)
         except ServiceError as error:
             self._log.warning("no control socket: %s", error)
             return None
 
-    def open_metrics(self, options: Options) -> list[socket.socket]:
+    def open_metrics(
+        self, options: Options, spare: Sequence[socket.socket] = ()
+    ) -> list[socket.socket]:
         """One for each address that the host in `metrics_listen` has."""
-        if options.metrics_listen is None:
-            return []
-        host, port = options.metrics_listen
-        sockets = []
+        addresses = []
         try:
-            with trying_to(f"look up {host}"):
-                found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
-            for address in dict.fromkeys(str(each[4][0]) for each in found):
-                if sock := self._listen_on_tcp(address, port):
-                    sockets.append(sock)
+            if options.metrics_listen:
+                host, port = options.metrics_listen
+                with trying_to(f"look up {host}"):
+                    found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+                addresses = list(dict.fromkeys((str(each[4][0]), port) for each in found))
         except ServiceError as error:
             self._log.warning("metrics_listen: %s", error)
-        return sockets
+        try:
+            return self._listen_on_all(addresses, spare)
+        except ServiceError as error:
+            self._log.warning("metrics_listen: %s", error)
+            return []
 
-    def listen_on_unix(self, name: str) -> socket.socket:
+    def listen_on_unix(self, name: str, is_passed_on: bool = True) -> socket.socket:
         """A socket that anyone may connect to, in place of whatever had its name."""
         path = self._folder / name
         self._remove(name)
         with trying_to(f"listen on {path}"):
             sock = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
             sock.bind(str(path))
-            self._remove_at_exit(path)
+            self._remove_at_exit(path, is_passed_on)
             path.chmod(0o777)
             sock.listen(_BACKLOG)
         return sock
+
+    def _reuse_unix(self) -> socket.socket | None:
+        for sock in self._spare:
+            if sock.family == socket.AF_UNIX and _can_be_reached(sock):
+                self._spare.remove(sock)
+                self._remove_at_exit(self._folder / _SOCKET)
+                sock.listen(_BACKLOG)  # so that its peers see our PID
+                return sock
+        return None
+
+    def _listen_on_all(
+        self,
+        addresses: Sequence[tuple[str, int]],
+        spare: Sequence[socket.socket],
+        queued: list[int] | None = None,
+    ) -> list[socket.socket]:
+        """Spare listeners that fit are used. The others are closed, and their clients `queued`."""
+        kept = {}
+        for sock in spare:
+            if (address := sock.getsockname()[:2]) in addresses:
+                kept[address] = sock
+            else:
+                _retire(sock, queued)
+        try:
+            for address in addresses:
+                if address not in kept and (opened := self._listen_on_tcp(*address)):
+                    kept[address] = opened
+        except ServiceError:
+            for sock in kept.values():
+                _retire(sock, queued)
+            raise
+        return list(kept.values())
 
     def _listen_on_tcp(self, host: str, port: int) -> socket.socket | None:
         ipv6 = ":" in host
@@ -131,42 +185,87 @@ class Listeners:
             sock.listen(_BACKLOG)
         return sock
 
-    def _publish_port(self, port: int, link: bool) -> None:
+    def _publish_port(self, port: int) -> bool:
         path = self._folder / _PORT_FILE
+        fresh = path.with_suffix(".new")
         try:
-            with path.open("x") as file:
-                self._remove_at_exit(path)
+            fresh.unlink(missing_ok=True)
+            with fresh.open("x") as file:
                 os.fchmod(file.fileno(), 0o644)
                 file.write(f"{port}\n")
+            fresh.replace(path)
         except OSError as error:
-            # Local clients still find the unix socket, unless an empty file misleads them.
-            self._remove(_PORT_FILE)
+            # Local clients still find the unix socket.
+            self._remove(fresh.name)
             self._log.warning("cannot write %s: %s", path, error.strerror)
-            return
-        if link:
-            self._link(_PORT_LINK, _PORT_FILE)
+            return False
+        self._remove_at_exit(path)
+        return True
 
-    def _link(self, name: str, target: str) -> None:
+    def _link(self, name: str, target: str, is_wanted: bool) -> None:
         path = self._folder / name
         with trying_to(f"make the link {path}"):
-            path.symlink_to(target)
-            self._remove_at_exit(path)
+            # librdmacm looks only once, so a link that is right is never gone for a moment.
+            if not (is_wanted and path.is_symlink() and os.readlink(path) == target):
+                self._remove(name)
+                if is_wanted:
+                    path.symlink_to(target)
+            if is_wanted:
+                self._remove_at_exit(path)
 
     def _remove(self, *names: str) -> None:
         for name in names:
             with trying_to(f"remove the left-over {self._folder / name}"):
                 (self._folder / name).unlink(missing_ok=True)
 
-    def _remove_at_exit(self, path: Path) -> None:
+    def _remove_at_exit(self, path: Path, is_passed_on: bool = True) -> None:
         ours = path.lstat()
 
         def remove() -> None:
+            if is_passed_on and self.keeps_files:
+                return
             # ibacm.socket may have been started since, and have put its own there.
             with suppress(OSError):
                 if os.path.samestat(ours, path.lstat()):
                     path.unlink()
 
         self._cleanup.callback(remove)
+
+
+def refuse_if_served(ask_clients_socket: bool, folder: Path = RUN_FOLDER) -> None:
+    """Raises `ServiceError` if a daemon is listening, whether or not it has a lock file."""
+    for name in [CONTROL_SOCKET, _SOCKET] if ask_clients_socket else [CONTROL_SOCKET]:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+            if probe.connect_ex(str(folder / name)):
+                continue
+            pid, _ = credentials(probe)
+            # systemd's socket listens without a daemon too, in its own name or in the last one's.
+            if name == CONTROL_SOCKET or _program_name(pid) == "ibacm":
+                raise ServiceError(
+                    f"another ibacm (PID {pid}) is serving on {folder / name}; stop it first"
+                )
+
+
+def check_tcp_port(port: int) -> None:
+    """Raises `ServiceError` if the port is taken."""
+    with trying_to(f"listen on TCP port {port}"):
+        socket.create_server((_TCP_ADDRESSES["loop"][0], port)).close()
+
+
+def _program_name(pid: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _retire(listener: socket.socket, queued: list[int] | None) -> None:
+    with listener, suppress(OSError):
+        listener.setblocking(False)
+        with suppress(BlockingIOError):
+            while queued is not None:
+                queued.append(listener.accept()[0].detach())
+        listener.shutdown(socket.SHUT_RDWR)  # frees the port even while systemd holds a copy
 
 
 def _can_be_reached(listener: socket.socket) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import signal
+import sys
 from contextlib import suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -40,11 +41,23 @@ def raise_limits() -> None:
 
 
 def return_freed_tables() -> None:
-    """Pin glibc's threshold. Left to grow, it keeps the tables that our dicts have outgrown."""
+    """Fix glibc's mmap threshold: left to grow, it keeps the freed tables of large dicts."""
     import ctypes
 
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+
+def show_as(program: str) -> None:
+    """Put this in place of Python in our command line, where `pidof ibacm` looks."""
+    import ctypes
+
+    with suppress(OSError), open("/proc/self/stat", "rb") as stat:
+        # Fields 48 and 49 of proc(5). Python works from its own copy of these bytes.
+        start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])
+        line = b"\0".join(map(os.fsencode, [program, *sys.argv[1:]]))
+        if len(line) < end - start:
+            ctypes.memmove(start, line.ljust(end - start, b"\0"), end - start)
 
 
 def fill_standard_streams() -> None:

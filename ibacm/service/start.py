@@ -8,27 +8,27 @@ from collections.abc import Callable
 
 from . import process
 from .detach import run_detached
+from .launch import Launch
 
 
-def start(
-    options_path: str | None, address_path: str | None, foreground: bool, systemd: bool
-) -> None:
+def start(launch: Launch, foreground: bool) -> None:
     """Return when the daemon has stopped or, in its parent, serves. Raises `ServiceError`."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # there is no log to reopen yet
     process.fill_standard_streams()
-    # A detached daemon works in the root folder.
-    options_path = options_path and os.path.abspath(options_path)
-    address_path = address_path and os.path.abspath(address_path)
+    is_watched = os.environ.get("WATCHDOG_PID") == str(os.getpid())
 
     def run(on_serving: Callable[[], None]) -> None:
+        if is_watched:  # under Type=forking too
+            os.environ["WATCHDOG_PID"] = str(os.getpid())
+        process.show_as(launch.program[0] if len(launch.program) == 1 else "ibacm")
         # Only after the fork: neither a lock nor libibverbs' state survives one.
-        from .run import ConfigFiles, run_service
+        from .run import run_service
 
         process.return_freed_tables()
-        run_service(ConfigFiles(options_path, address_path), systemd, on_serving)
+        run_service(launch, on_serving)
         process.ignore_stop_signals()
 
-    if foreground or systemd:
+    if foreground or launch.under_systemd:
         run(lambda: None)
     else:
         run_detached(run)

@@ -1,63 +1,60 @@
-"""Socket activation and readiness, as sd_listen_fds(3) and sd_notify(3) describe them."""
+"""Readiness, the watchdog and the descriptor store, as sd_notify(3) describes them."""
 
 from __future__ import annotations
 
+import array
 import logging
 import os
-import re
 import socket
+from collections.abc import Sequence
 
-import attrs
+import trio
 
-from .errors import ServiceError, trying_to
-
-_FIRST_DESCRIPTOR = 3
-_NETLINK_RDMA = 20
+from .descriptors import Role
 
 
-@attrs.frozen
-class Inherited:
-    listeners: tuple[socket.socket, ...] = ()
-    kernel: socket.socket | None = None
+class Systemd:
+    """Without $NOTIFY_SOCKET, it does nothing."""
 
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._address = os.environ.get("NOTIFY_SOCKET", "")
 
-def inherited_sockets() -> Inherited:
-    """Any number of listening stream sockets, and at most one for RDMA netlink."""
-    pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
-    if pid != str(os.getpid()) or not count:
-        return Inherited()
-    if not re.fullmatch("[0-9]{1,9}", count):
-        raise ServiceError(f"LISTEN_FDS is {count[:20]!r}, which is not a count of descriptors")
-    listeners = []
-    kernel = None
-    for descriptor in range(_FIRST_DESCRIPTOR, _FIRST_DESCRIPTOR + int(count)):
-        with trying_to(f"use descriptor {descriptor} from systemd"):
-            sock = socket.socket(fileno=descriptor)
-        sock.set_inheritable(False)
-        if (sock.family, sock.proto) == (socket.AF_NETLINK, _NETLINK_RDMA) and not kernel:
-            kernel = sock
-        elif sock.type == socket.SOCK_STREAM and _is_listening(sock):
-            listeners.append(sock)
-        else:
-            sock.close()
-            raise ServiceError(
-                f"cannot use descriptor {descriptor} from systemd: ibacm.socket may have "
-                "ListenStream= lines and one 'ListenNetlink=rdma 4', and needs Accept=no"
-            )
-    return Inherited(tuple(listeners), kernel)
+    @property
+    def is_listening(self) -> bool:
+        return bool(self._address)
 
+    def notify(self, *lines: str, descriptors: Sequence[int] = ()) -> bool:
+        """Whether it was sent. systemd acts on it later, and never replies."""
+        if not self._address:
+            return False
+        address = "\0" + self._address[1:] if self._address[0] == "@" else self._address
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                sock.settimeout(0.5)
+                sock.connect(address)
+                sock.sendmsg(["\n".join(lines).encode()], rights if descriptors else [])
+        except OSError as error:
+            self._log.warning("cannot send %s to systemd at %s: %s", lines[0], self._address, error)
+            return False
+        return True
 
-def notify(state: str, log: logging.Logger) -> None:
-    address = os.environ.get("NOTIFY_SOCKET")
-    if not address:
-        return
-    try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            sock.settimeout(0.5)
-            sock.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
-    except OSError as error:
-        log.warning("cannot send %s to systemd at %s: %s", state, address, error)
+    def store(self, role: Role, descriptors: Sequence[int]) -> bool:
+        """systemd drops a socket that hangs up or has an error."""
+        # An error on the kernel's socket is only an overrun. FDPOLL is ignored before version 246.
+        poll = f"FDPOLL={int(role is not Role.KERNEL)}"
+        return self.notify("FDSTORE=1", f"FDNAME={role.value}", poll, descriptors=descriptors)
 
+    def replace(self, role: Role, descriptors: Sequence[int] = ()) -> None:
+        self.notify("FDSTOREREMOVE=1", f"FDNAME={role.value}")
+        if descriptors:
+            self.store(role, descriptors)
 
-def _is_listening(sock: socket.socket) -> bool:
-    return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    async def feed_watchdog(self) -> None:
+        """From the event loop, so that whatever stops the loop stops this too."""
+        microseconds = os.environ.get("WATCHDOG_USEC", "")
+        if microseconds.isdecimal() and os.environ.get("WATCHDOG_PID") in (None, str(os.getpid())):
+            while int(microseconds):
+                self.notify("WATCHDOG=1")
+                await trio.sleep(int(microseconds) / 2e6)

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests import job
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 GUEST_SECONDS = 1200  # an idle machine needs a tenth of it
@@ -33,6 +35,7 @@ def results(request, tmp_path_factory):
         for item in request.session.items
         if item.path == request.path
     ]
+    job.build()  # here, where the compiler is fast
     report = tmp_path_factory.mktemp("guest") / "junit.xml"
     guest = [HERE / "guest", "-t", str(GUEST_SECONDS), "-w", report.parent]
     guest += ["-e", "IN_IBACM_GUEST=1", "-e", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]

@@ -187,7 +187,8 @@ def test_socket_activation_with_the_units_capabilities(lab):
             wait_for((run / "ibacm-unix.sock").exists)
             theirs = (run / "ibacm-unix.sock").stat()
             assert resolves(lab)  # the request that starts the daemon is served too
-            assert manager.recv(100) == b"READY=1"
+            while manager.recv(100) != b"READY=1":
+                pass
             assert locked_pid(lab) == daemon.pid
             assert librdmacm_resolves(lab)
             assert (

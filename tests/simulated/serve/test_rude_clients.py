@@ -8,7 +8,7 @@ import sys
 import pytest
 import trio
 
-from libacm.wire import Status
+from libacm.wire import Opcode, Status
 from tests.messages import (
     DESTINATION,
     EP_QUERY,
@@ -105,7 +105,8 @@ async def test_every_version_and_opcode_is_answered(autojump_clock, site, client
             request = message(opcode, HOST2[16:], data=b"\1\1", order=order, tid=opcode)
             reply = await client.ask(request, order)
             assert (reply.opcode, reply.tid) == (opcode | 0x80, opcode)
-            assert reply.status == (Status.SUCCESS if 1 <= opcode & 0x0F <= 3 else Status.EINVAL)
+            is_known = opcode & 0x0F in (RESOLVE, PERF_QUERY, EP_QUERY, Opcode.NODE_QUERY)
+            assert reply.status == (Status.SUCCESS if is_known else Status.EINVAL)
     await site.check_bystander()
 
 

@@ -1,13 +1,13 @@
 """The daemon's side of the client protocol, on any input."""
 
 import sys
+import types
 
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
-from ibacm.resolve.destination import PLAIN, Destination
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
 from ibacm.serve.reply_cache import ReplyCache
@@ -102,19 +102,16 @@ def test_spliced_replies_equal_the_declared_ones(request, path, source, status):
         assert reply[HEADER.size :] == (b"" if status else b"".join(map(ENTRY.encode, expected)))
 
 
-@given(addresses, fields, fields, st.none() | addresses, tids, tids)
-def test_the_memos_pieces_make_the_declared_reply(destination, old, new, source, tid, later_tid):
+@given(addresses, fields, st.none() | addresses, tids, tids)
+def test_a_cached_reply_is_the_declared_one(destination, path, source, tid, later_tid):
     asked = ENTRY.encode(Entry.of(wire.DESTINATION, destination))
     request, later = messages.resolve(asked, tid=tid), messages.resolve(asked, tid=later_tid)
-    memo, reply = (
-        ReplyCache(1),
-        protocol.resolve_reply(request, Answer(Status.SUCCESS, old, source)),
-    )
-    memo.remember(request, reply, Destination(destination.key, PLAIN, None))
-    _, (request_start, reply_start, before, after) = memo.entries[asked]
-    assert later.startswith(request_start)
-    spliced = reply_start + HEADER.decode(later).tid + before + new + after
-    assert spliced == protocol.resolve_reply(later, Answer(Status.SUCCESS, new, source))
+    replies, answer = ReplyCache(1), Answer(Status.SUCCESS, path, source)
+    cached = types.SimpleNamespace(good_until=1, hits=0, path=path)
+    cached.tally = cached.counters = types.SimpleNamespace(repeats=0)
+    replies.remember(request, protocol.resolve_reply(request, answer), cached)
+    assert replies.hit(later, now=0) == protocol.resolve_reply(later, answer)
+    assert replies.hit(later, now=1) is None
 
 
 @settings(deadline=None, max_examples=50)

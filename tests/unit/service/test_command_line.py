@@ -11,7 +11,7 @@ import pytest
 import ibacm
 from ibacm.cli import main
 from ibacm.config.lines import ConfigError
-from ibacm.service.run import ConfigFiles
+from ibacm.service.config_files import ConfigFiles
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ibacm.config.options import Options
-from ibacm.service import systemd
+from ibacm.service import descriptors, systemd
 from ibacm.service.errors import ServiceError
 from ibacm.service.listeners import Listeners
 
@@ -65,12 +65,12 @@ def test_clients_get_through_after_a_daemon_that_ran_beside_systemds_socket(run,
 def test_sockets_meant_for_another_process_are_left_alone(monkeypatch):
     monkeypatch.setenv("LISTEN_PID", str(os.getppid()))
     monkeypatch.setenv("LISTEN_FDS", "1")
-    assert systemd.inherited_sockets() == systemd.Inherited()
+    assert not descriptors.inherit(under_systemd=True)
 
 
 def test_readiness_reaches_an_abstract_socket(monkeypatch):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind("")
         monkeypatch.setenv("NOTIFY_SOCKET", "@" + manager.getsockname()[1:].decode())
-        systemd.notify("READY=1", LOG)
+        systemd.Systemd(LOG).notify("READY=1")
         assert manager.recv(100, socket.MSG_DONTWAIT) == b"READY=1"

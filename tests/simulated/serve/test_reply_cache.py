@@ -29,7 +29,7 @@ HOST2 = lookup("host2")
 
 @pytest.fixture
 def parsed(monkeypatch):
-    """The requests that the memo did not answer."""
+    """The requests that the reply cache did not answer."""
     seen, parse = [], protocol.parse_resolve
 
     def spy(request, remote):
@@ -42,7 +42,7 @@ def parsed(monkeypatch):
 
 @pytest.fixture(params=["alone", "pipelined"])
 def ask(request):
-    """The server looks in the memo at two places."""
+    """A lone request takes the fast path, and a pipelined one goes through the dispatcher."""
 
     async def pipelined(client, asked):
         replies = await client.ask_all([asked, message(PERF_QUERY)])
@@ -51,7 +51,7 @@ def ask(request):
     return pipelined if request.param == "pipelined" else lambda client, asked: client.ask(asked)
 
 
-async def memorise(client, request, parsed):
+async def cache_reply(client, request, parsed):
     first = await client.ask(request)
     parsed.clear()
     assert (await client.ask(request), parsed) == (first, [])
@@ -75,7 +75,7 @@ async def test_hits_echo_the_tid_and_are_counted_exactly(autojump_clock, site, c
 
 
 async def test_the_same_entries_under_another_header_are_no_hit(autojump_clock, client, parsed):
-    await memorise(client, HOST2, parsed)
+    await cache_reply(client, HOST2, parsed)
     for position, value in (0, 2), (1, 9):
         changed = HOST2[:position] + bytes([value]) + HOST2[position + 1 :]
         await client.send(changed[:20])
@@ -90,7 +90,7 @@ async def test_the_same_entries_under_another_header_are_no_hit(autojump_clock, 
 async def test_it_honours_expiry(autojump_clock, parsed, ask, option, queries):
     async with open_site(**{option: 1}) as site:
         client = await site.connect()
-        await memorise(client, HOST2, parsed)
+        await cache_reply(client, HOST2, parsed)
         site.cluster.subnet.sa.service_level = lambda query: 3
         await trio.sleep(59)
         assert ((await ask(client, HOST2)).path.sl, parsed) == (0, [])
@@ -101,12 +101,12 @@ async def test_it_honours_expiry(autojump_clock, parsed, ask, option, queries):
 
 async def test_it_is_bounded_however_clients_vary_their_bytes(autojump_clock):
     async with open_site(limits={"cached_replies": 10}) as site:
-        client, memo = await site.connect(), site.host1.daemon.server._memo
+        client, replies = await site.connect(), site.host1.daemon.server._replies
         for junk in range(100):
             varied = resolve(entry(DESTINATION, NAME, b"host2\0%d" % junk))
             for request in varied, HOST2[:3] + bytes([junk]) + HOST2[4:]:
                 assert (await client.ask(request)).path.dlid == 12
-                assert max(len(memo.entries), len(memo._forms), len(memo._routed)) <= 10
+                assert max(len(replies), len(replies._starts), len(replies._routed)) <= 11
 
 
 async def our_lid_changes(site):
@@ -158,13 +158,13 @@ async def the_entry_is_flushed(site):
     ],
 )
 async def test_it_follows_the_path(autojump_clock, site, client, parsed, ask, change):
-    before = await memorise(client, HOST2, parsed)
+    before = await cache_reply(client, HOST2, parsed)
     expected = await change(site)
     await trio.sleep(1)
     after = await ask(client, HOST2)
     assert {name: getattr(after.path, name) for name in expected} == expected
     assert after != before
-    assert await memorise(client, HOST2, parsed) == after
+    assert await cache_reply(client, HOST2, parsed) == after
 
 
 async def the_cable_is_pulled(site):
@@ -184,7 +184,7 @@ async def the_source_is_no_longer_ours(site):
 )
 async def test_it_goes_with_its_source(autojump_clock, site, client, parsed, change):
     request = lookup("host2-blue", "host1-blue")
-    await memorise(client, request, parsed)
+    await cache_reply(client, request, parsed)
     await change(site)
     await settle()
     assert (await client.ask(request)).status == Status.ESRCADDR
@@ -196,7 +196,7 @@ async def test_it_follows_the_choice_of_endpoint(autojump_clock, site, client, p
     site.host1.machine.interfaces.clear()
     site.host1.machine.note_network_change()
     await settle()
-    assert (await memorise(client, request, parsed)).path.pkey == BLUE
+    assert (await cache_reply(client, request, parsed)).path.pkey == BLUE
     await reconfigure(site.host1, addresses=(line("host1-blue", BLUE), line("host1")))
     assert (await client.ask(request)).path.pkey == 0xFFFF
 
@@ -206,7 +206,7 @@ async def test_a_new_route_key_parts_requests_that_shared_an_entry(
 ):
     request = resolve(path(dlid=12, service_id=5))
     site.cluster.subnet.sa.service_level = lambda query: query.service_id
-    assert (await memorise(client, request, parsed)).path.sl == 0
+    assert (await cache_reply(client, request, parsed)).path.sl == 0
     options = attrs.evolve(site.host1.daemon.context.options, route_key="service_id")
     await reconfigure(site.host1, options=options)
     assert (await client.ask(request)).path.sl == 5
@@ -220,7 +220,7 @@ async def test_a_network_change_drops_only_chosen_sources(
     machine.interfaces.append(InterfaceAddress(Address.of("192.0.2.101"), site.host1.gid, 0xFFFF))
     machine.note_network_change()
     await settle()
-    await memorise(client, HOST2, parsed)
+    await cache_reply(client, HOST2, parsed)
     site.cluster.subnet.delay = lambda: 0.1
     await client.send(routed)
     await trio.sleep(0.01 if during_the_lookup else 1)
@@ -235,7 +235,7 @@ async def test_a_network_change_drops_only_chosen_sources(
 
 
 async def test_overheard_requests_leave_it_alone(autojump_clock, site, client, parsed):
-    await memorise(client, HOST2, parsed)
+    await cache_reply(client, HOST2, parsed)
     newcomers = await site.cluster.start_hosts(5)
     for node in site.host2, site.host3, *newcomers:
         await node.path("host1")

@@ -1,0 +1,37 @@
+"""The daemon's configuration files, as a start, a reload and a dry run each read them."""
+
+from __future__ import annotations
+
+import attrs
+
+from ibacm.config.load import Config, load_config, obstacle_to_writing
+from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
+
+
+@attrs.frozen
+class ConfigFiles:
+    """The paths from the command line; None stands for the usual one."""
+
+    options: str | None
+    addresses: str | None
+
+    def load(self, *, strict: bool = False) -> Config:
+        """Only a file that was asked for by name is missed. `strict` raises `ConfigError`."""
+        return load_config(*self._paths(), strict=strict, required=self._named())
+
+    def reload(self, running: Config) -> Config:
+        """Raises `ConfigError` if a file cannot be read, or is gone."""
+        required = [*self._named(), *running.files]
+        config = load_config(
+            *self._paths(), strict=True, required=required, running=running.options
+        )
+        if obstacle_to_writing(config.options, "log_file"):  # it stays where it is, SIGHUP or not
+            options = attrs.evolve(config.options, log_file=running.options.log_file)
+            return attrs.evolve(config, options=options)
+        return config
+
+    def _named(self) -> list[str]:
+        return [path for path in (self.options, self.addresses) if path]
+
+    def _paths(self) -> tuple[str, str]:
+        return self.options or OPTIONS_FILE, self.addresses or ADDRESS_FILE

@@ -1,0 +1,241 @@
+"""Everything around the `Daemon` while it runs: signals, operators, systemd and the hand-over."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, suppress
+
+import trio
+
+from ibacm import __version__
+from ibacm.admin.protocol import THE_DAEMON, Code, Document, Refusal
+from ibacm.admin.server import serve_control
+from ibacm.admin.status import Reloaded, Subject, changed_options, name_of
+from ibacm.config.lines import ConfigError
+from ibacm.config.load import Config
+from ibacm.config.options import Options
+from ibacm.daemon import Daemon, Sockets
+from ibacm.fabric.interface import Fabric
+from ibacm.kernel.host import open_linux_host
+from ibacm.kernel.local_service import serve_kernel
+from ibacm.serve.handover import Handover, unpack
+from ibacm.serve.journal import Journal
+
+from . import process
+from .config_files import ConfigFiles
+from .descriptors import Descriptors, Role, memory_file, read_and_close
+from .errors import ServiceError
+from .launch import Launch
+from .listeners import check_tcp_port
+from .logs import NOTICE, DaemonLog
+from .sockets import NodeSockets
+from .systemd import Systemd
+from .trial import try_installed_program
+
+_REPLY_SECONDS = 0.05  # for the reply to `acme restart` to be written
+
+
+class Service:
+    """Sockets open in `__init__`, and tasks start in `_start`. `failure` is of the last restart."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        config: Config,
+        fabric: Fabric,
+        log: DaemonLog,
+        cleanup: ExitStack,
+        inherited: Descriptors,
+        failure: str = "",
+    ) -> None:
+        self._launch = launch
+        self._files = ConfigFiles(launch.options_path, launch.address_path)
+        self._config = config
+        self._fabric = fabric
+        self._log = log
+        self._failure = failure
+        self._systemd = Systemd(log.logger)
+        self._has_store = launch.under_systemd and self._systemd.is_listening
+        self._daemon: Daemon | None = None  # once it serves
+        self._scope = trio.CancelScope()
+        self._changing = trio.Lock()  # one reload or restart at a time
+        self._restart_due = trio.Event()
+        self._is_restarting = False
+
+        log.logger.log(NOTICE, "ibacm %s starting, PID %d", __version__, os.getpid())
+        log.report(config.problems)
+        options = ", ".join(changed_options(config.options, Options()))
+        log.logger.log(NOTICE, "options: %s", options or "the defaults")
+
+        self._sockets = NodeSockets(
+            config.options, launch.under_systemd, inherited, cleanup, log.logger
+        )
+        self._snapshot = b"".join(map(read_and_close, inherited[Role.SNAPSHOT][:1]))
+        self._handover = self._take_over(inherited)
+
+    def _take_over(self, inherited: Descriptors) -> Handover:
+        log, store = self._log.logger, None
+        journal = Journal(next(iter(inherited[Role.JOURNAL]), None), log)
+        journal.restarts -= bool(self._failure)
+        others = [fd for parcel in inherited[Role.PARCEL] for fd in unpack(parcel)]
+        others += self._sockets.listeners.accepted
+        if self._has_store:
+            store = functools.partial(self._systemd.store, Role.CLIENT)
+            self._systemd.store(Role.JOURNAL, [journal.fd])
+            for role in Role.LISTENER, Role.METRICS, Role.KERNEL, Role.PARCEL, Role.SNAPSHOT:
+                self._systemd.replace(role, self._sockets.by_role.get(role, []))
+        handover = Handover(journal, log, inherited[Role.CLIENT], others, store)
+        if inherited[Role.JOURNAL]:
+            log.log(NOTICE, "taking over %d clients", len(handover.descriptors))
+        return handover
+
+    def run(self, stops: list[int], on_serving: Callable[[], None]) -> Descriptors | None:
+        """Returns the descriptors for the next program, if it is to restart.
+
+        `stops` has the signals that come while trio is not running.
+        """
+        try:
+            trio.run(self._serve, stops, on_serving)
+        except Exception:
+            self._leave_to_systemd()
+            raise
+        if stops or not self._is_restarting:
+            self._leave_to_systemd()
+            return None
+        self._systemd.notify("WATCHDOG=1")
+        self._sockets.listeners.keeps_files = True
+        passed_on = self._pack(with_stored=True)
+        passed_on.update(self._sockets.duplicates())
+        passed_on[Role.JOURNAL] = [self._handover.journal.fd]
+        return passed_on
+
+    def _leave_to_systemd(self) -> None:
+        """It does not say whether it will start us again. If not, it closes all that it holds."""
+        if self._has_store:
+            self._sockets.listeners.keeps_files = True
+            for role, fds in self._pack(with_stored=False).items():
+                self._systemd.store(role, fds)
+
+    def _pack(self, *, with_stored: bool) -> Descriptors:
+        packed = Descriptors(list)
+        packed[Role.PARCEL] = [self._handover.parcel(with_stored=with_stored)]
+        if self._snapshot:
+            with suppress(OSError):  # without memory for it, the cache starts cold
+                packed[Role.SNAPSHOT] = [memory_file("ibacm-snapshot", self._snapshot)]
+        return packed
+
+    async def _serve(self, stops: list[int], on_serving: Callable[[], None]) -> None:
+        with trio.open_signal_receiver(*process.STOP_SIGNALS, signal.SIGHUP) as signals:
+            if stops:
+                return
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._obey_signals, signals)
+                    nursery.start_soon(self._systemd.feed_watchdog)
+                    nursery.start_soon(self._start, on_serving)
+                    await self._restart_due.wait()
+                    await trio.sleep(_REPLY_SECONDS)
+                    self._log.logger.log(NOTICE, "restarting")
+                    self._is_restarting = True
+                    self._stop()
+
+    async def _obey_signals(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                self._log.configure(self._config.options)
+                continue
+            self._log.logger.log(NOTICE, "stopping on %s", signal.Signals(number).name)
+            self._systemd.notify("STOPPING=1")
+            self._is_restarting = False
+            self._stop()
+
+    def _stop(self) -> None:
+        """In one step, since the cancellation empties the cache and fails the lookups."""
+        daemon, self._daemon = self._daemon, None
+        if daemon and (self._is_restarting or self._has_store):
+            daemon.server.hand_over()
+        self._scope.cancel()
+
+    async def _start(self, on_serving: Callable[[], None]) -> None:
+        logger, sockets = self._log.logger, self._sockets
+        async with open_linux_host(logger) as host, trio.open_nursery() as nursery:
+            hostname = socket.gethostname()
+            daemon = Daemon(self._config, self._fabric, host, logger, hostname)
+            await nursery.start(daemon.run, Sockets(()))
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._daemon, self._snapshot = daemon, b""
+            if sockets.kernel:
+                waiting = self._handover.kernel_requests(sockets.kernel)
+                nursery.start_soon(
+                    serve_kernel, sockets.kernel, daemon.resolver, host, logger, waiting
+                )
+            await nursery.start(daemon.server.run, sockets.clients, self._handover)
+            logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, sockets.clients)))
+            if self._failure:
+                daemon.context.report(self._failure)
+            self._serve_operators(nursery, daemon)
+            # Spare bursts of lookups the collector's passes. A cache frees its own entries.
+            gc.freeze()
+            gc.set_threshold(20_000)
+            self._systemd.notify("READY=1")
+            on_serving()
+
+    def _serve_operators(self, nursery: trio.Nursery, daemon: Daemon) -> None:
+        sockets = self._sockets
+        subject = Subject(
+            daemon.resolver,
+            daemon.server,
+            [name_of(sock) for sock in sockets.clients],
+            functools.partial(self._reload, daemon),
+            [name_of(sock) for sock in sockets.metrics],
+            serves_kernel=sockets.kernel is not None,
+            under_systemd=self._launch.under_systemd,
+        )
+        if sockets.control:
+            subjects = {THE_DAEMON: subject}
+            nursery.start_soon(serve_control, sockets.control, subjects, self._log.logger)
+        for listener in sockets.metrics:
+            from ibacm.admin.scrapes import serve_scrapes
+
+            nursery.start_soon(serve_scrapes, listener, subject)
+
+    async def _restart(self, daemon: Daemon) -> Document:
+        """Replies just before the restart. Raises `Refusal`."""
+        tcp = [sock for sock in self._sockets.clients if sock.family != socket.AF_UNIX]
+        ports = {sock.getsockname()[1] for sock in [*tcp, *self._sockets.metrics]}
+        async with self._changing:
+            try:
+                outcome = await try_installed_program(self._launch)
+                if outcome.tcp_port and not (
+                    outcome.tcp_port in ports or self._launch.under_systemd
+                ):
+                    check_tcp_port(outcome.tcp_port)
+            except ServiceError as error:
+                daemon.context.report(f"not restarted: {error}")
+                raise Refusal(Code.FAILED, f"{error}; the running daemon goes on") from None
+        self._restart_due.set()
+        return {"version": outcome.version, "problems": outcome.problems}
+
+    async def _reload(self, daemon: Daemon) -> Reloaded:
+        log = self._log.logger
+        async with self._changing:
+            try:
+                # In a thread: the files may be long, or on a file server that hangs.
+                self._config = await trio.to_thread.run_sync(
+                    self._files.reload, daemon.context.config, abandon_on_cancel=True
+                )
+            except ConfigError as error:
+                daemon.context.report(f"not reloaded: {error}")
+                raise
+            self._log.configure(self._config.options)
+            self._log.report(self._config.problems)
+            result = await daemon.reload(self._config)
+        log.log(NOTICE, "reloaded: %s", ", ".join(result.changed) or "no option has changed")
+        if result.needs_restart:
+            log.warning("not in force until `acme restart`: %s", ", ".join(result.needs_restart))
+        return result
