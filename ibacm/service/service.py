@@ -107,7 +107,7 @@ class Service:
         if stops or not self._is_restarting:
             self._leave_to_systemd()
             return None
-        self._systemd.notify("WATCHDOG=1")
+        self._systemd.allow_time_to_start()
         self._sockets.listeners.keeps_files = True
         passed_on = self._pack(with_stored=True)
         passed_on.update(self._sockets.duplicates())
@@ -136,7 +136,6 @@ class Service:
             with self._scope:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._obey_signals, signals)
-                    nursery.start_soon(self._systemd.feed_watchdog)
                     nursery.start_soon(self._start, on_serving)
                     await self._restart_due.wait()
                     await trio.sleep(_REPLY_SECONDS)
@@ -183,6 +182,7 @@ class Service:
             gc.freeze()
             gc.set_threshold(20_000)
             self._systemd.notify("READY=1")
+            nursery.start_soon(self._systemd.feed_watchdog)
             on_serving()
 
     def _serve_operators(self, nursery: trio.Nursery, daemon: Daemon) -> None:

@@ -12,6 +12,8 @@ import trio
 
 from .descriptors import Role
 
+_START_MICROSECONDS = 90_000_000  # systemd's own default for a start
+
 
 class Systemd:
     """Without $NOTIFY_SOCKET, it does nothing."""
@@ -19,6 +21,9 @@ class Systemd:
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
         self._address = os.environ.get("NOTIFY_SOCKET", "")
+        microseconds = os.environ.get("WATCHDOG_USEC", "")
+        is_ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
+        self._watchdog = int(microseconds) if is_ours and microseconds.isdecimal() else 0
 
     @property
     def is_listening(self) -> bool:
@@ -53,8 +58,13 @@ class Systemd:
 
     async def feed_watchdog(self) -> None:
         """From the event loop, so that whatever stops the loop stops this too."""
-        microseconds = os.environ.get("WATCHDOG_USEC", "")
-        if microseconds.isdecimal() and os.environ.get("WATCHDOG_PID") in (None, str(os.getpid())):
-            while int(microseconds):
+        if self._watchdog:
+            self.notify(f"WATCHDOG_USEC={self._watchdog}")  # undoes `allow_time_to_start`
+            while True:
+                await trio.sleep(self._watchdog / 2e6)
                 self.notify("WATCHDOG=1")
-                await trio.sleep(int(microseconds) / 2e6)
+
+    def allow_time_to_start(self) -> None:
+        """The watchdog runs on through an exec, and a start may wait for a file server."""
+        if self._watchdog:
+            self.notify(f"WATCHDOG_USEC={max(self._watchdog, _START_MICROSECONDS)}")

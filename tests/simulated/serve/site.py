@@ -92,11 +92,13 @@ class Site:
     def client_count(self):
         return self.host1.daemon.server.client_count
 
-    async def connect(self, ip=None):
+    async def connect(self, ip=None, name=None):
         family, address = self.listener.family, self.listener.getsockname()
         if ip:
             family, address = _family_of(ip), (ip, address[1])
         sock = self._cleanup.enter_context(trio.socket.socket(family))
+        if name:
+            await sock.bind(name)
         await sock.connect(address)
         return Connection(sock)
 
