@@ -17,6 +17,7 @@ SUBCOMMANDS = {
     "status": "commands.status",
     "cache": "commands.cache",
     "reload": "commands.reload",
+    "restart": "commands.restart",
     "check": "commands.check",
     "doctor": "doctor.main",
     "metrics": "commands.metrics",

@@ -118,6 +118,20 @@ class LoggedError:
 
 
 @attrs.frozen(kw_only=True)
+class UserAtLimit:
+    uid: Optional[int]  # None if the kernel does not say
+    connections: int
+
+
+@attrs.frozen(kw_only=True)
+class ClientLimits:
+    open_files: int
+    clients: int  # the most that are served at once
+    turned_away: int  # connections closed because their user had a full share
+    users_at_limit: list[UserAtLimit]
+
+
+@attrs.frozen(kw_only=True)
 class Hello:
     """The part of the status that costs nothing to report."""
 
@@ -152,6 +166,7 @@ class Status(Hello):
     sa_busy: int
     stale_answers: int
     last_errors: list[LoggedError]
+    client_limits: Optional[ClientLimits] = None
 
 
 def to_json(value: attrs.AttrsInstance) -> Document:

@@ -20,6 +20,7 @@ from ..topology.port import Port
 from .entries import TakeTurn, count_entries
 from .protocol import Document
 from .schema import (
+    ClientLimits,
     EndpointId,
     EndpointStatus,
     Group,
@@ -29,6 +30,7 @@ from .schema import (
     PortStatus,
     Status,
     UnservedAddress,
+    UserAtLimit,
 )
 
 _USUAL_DROPS = "malformed", "no shared group", "overload", "unsolicited"
@@ -116,6 +118,18 @@ async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
         sa_busy=statistics.sa_busy,
         stale_answers=statistics.stale_answers,
         last_errors=[LoggedError(time=when, message=text) for when, text in statistics.last_errors],
+        client_limits=client_limits(subject.server),
+    )
+
+
+def client_limits(server: Server) -> ClientLimits:
+    admission = server.admission
+    full = admission.users_at_limit()
+    return ClientLimits(
+        open_files=admission.open_files,
+        clients=admission.most_clients,
+        turned_away=admission.turned_away,
+        users_at_limit=[UserAtLimit(uid=uid, connections=count) for uid, count in full.items()],
     )
 
 

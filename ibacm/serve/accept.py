@@ -16,7 +16,7 @@ import trio
 
 from ..context import Context
 from .connection import Client, as_socket
-from .shares import UNKNOWN, ClientLimits, Shares, UserAtLimit, user_of
+from .shares import UNKNOWN, Shares, user_of
 
 _BATCH = 128
 _RETRY = 0.25
@@ -51,7 +51,7 @@ class Admission:
         self._counted: set[Client] = set()
         self._connected = Shares(0)
         self._served = Shares(context.limits.clients)
-        self._turned_away = 0
+        self.turned_away = 0
         self._read_descriptor_limit()
 
     def listen(self, epoll: select.epoll, listener: socket.socket) -> None:
@@ -75,15 +75,17 @@ class Admission:
             self._count(client)
         return client
 
-    def limits(self) -> ClientLimits:
-        tiers = self._connected, self._served
-        full = [
-            UserAtLimit(None if user == UNKNOWN else user, count)
+    @property
+    def most_clients(self) -> int:
+        return min(self._connected.capacity, self._served.capacity)
+
+    def users_at_limit(self) -> dict[int | None, int]:
+        """The connections of each user who can have no more served. None is an unknown user."""
+        return {
+            None if user == UNKNOWN else user: count
             for user, count in self._connected.held.most_common()
-            if not all(shares.has_room(user) for shares in tiers)
-        ]
-        most = min(shares.capacity for shares in tiers)
-        return ClientLimits(self._open_files, most, self._turned_away, full)
+            if not (self._connected.has_room(user) and self._served.has_room(user))
+        }
 
     def promote(self, client: Client) -> None:
         """Serve a surplus client if there is room by now."""
@@ -139,10 +141,10 @@ class Admission:
         return unwanted
 
     def _read_descriptor_limit(self) -> None:
-        self._open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         # The rest is for queue pairs, netlink, files and the control socket.
-        self._connected.capacity = self._open_files - min(128, self._open_files // 4)
-        self._most_remote = min(self._context.limits.remote_clients, self._open_files // 4)
+        self._connected.capacity = self.open_files - min(128, self.open_files // 4)
+        self._most_remote = min(self._context.limits.remote_clients, self.open_files // 4)
         self._uncontested = min(self._connected.uncontested, self._served.uncontested)
 
     def accept(self, listener: socket.socket) -> None:
@@ -192,12 +194,12 @@ class Admission:
             self._adopt(client)
             return
         os.close(client.fd)
-        self._turned_away += 1
+        self.turned_away += 1
         self._context.log.warning(
             "turned away a client of %s, whose %d connections are a full share of %d open files",
             "an unknown user" if user == UNKNOWN else f"user {user}",
             self._connected.held[user],
-            self._open_files,
+            self.open_files,
         )
 
     def _count_all(self) -> None:

@@ -26,7 +26,6 @@ from .dispatch import Dispatcher
 from .handover import Handover
 from .journal import INBOX, READ_SIZE, READER, Inbox
 from .reply_cache import ReplyCache
-from .shares import ClientLimits
 
 _EVENTS = 256
 # How long we keep trio waiting. Going back through its loop costs as much as ten hits, so after
@@ -57,7 +56,7 @@ class Server:
         self._is_draining = False
         self._turn_ends = 0.0
         self._lanes: dict[Lane, select.epoll] = {}
-        self._admission = Admission(self._context, self._clients, self._plain, self._adopt)
+        self.admission = Admission(self._context, self._clients, self._plain, self._adopt)
         self._handover: Handover | None = None
         self._inbox: Inbox
         self._scope = trio.CancelScope()
@@ -65,9 +64,6 @@ class Server:
     @property
     def client_count(self) -> int:
         return len(self._clients)
-
-    def limits(self) -> ClientLimits:
-        return self._admission.limits()
 
     async def run(
         self,
@@ -81,7 +77,7 @@ class Server:
         self._inbox = handover.journal.inbox if handover else Inbox()
         try:
             for listener in listeners:
-                self._admission.listen(main, listener)
+                self.admission.listen(main, listener)
                 self._special[listener.fileno()] = functools.partial(self._accept, listener)
             with self._scope:
                 async with trio.open_nursery() as nursery:
@@ -112,7 +108,7 @@ class Server:
 
     def _take_over(self, handover: Handover) -> None:
         while handover.descriptors:
-            client = self._admission.inherit(handover.descriptors.pop())
+            client = self.admission.inherit(handover.descriptors.pop())
             saved = handover.restore(client)
             client.unread.extend(b"".join([*saved.waiting.elements(), saved.unread]))
             client.unsent.extend(saved.unsent)
@@ -130,11 +126,11 @@ class Server:
 
     async def _serve(self, main: select.epoll) -> None:
         while True:
-            with trio.move_on_at(self._admission.next_housekeeping):
+            with trio.move_on_at(self.admission.next_housekeeping):
                 await trio.lowlevel.wait_readable(main.fileno())
             await trio.lowlevel.checkpoint_if_cancelled()
             await self._drain()
-            for client in self._admission.housekeep():
+            for client in self.admission.housekeep():
                 self._close(client)
 
     async def _drain(self) -> None:
@@ -177,7 +173,7 @@ class Server:
                     os.close(fd)
                     has_closed = True
             if has_closed:
-                self._admission.resume()
+                self.admission.resume()
             if self._closing:
                 self._finish_closing()
             if monotonic() > turn_ends:
@@ -207,7 +203,7 @@ class Server:
         self._watch(client)
 
     def _accept(self, listener: socket.socket, _: int) -> None:
-        self._admission.accept(listener)
+        self.admission.accept(listener)
         if self._handover:
             self._handover.note_accepted()
 
@@ -293,7 +289,7 @@ class Server:
         """Handle the whole requests that have arrived, and send their answers in one write."""
         data, start = client.unread, 0
         if client.is_surplus:
-            self._admission.promote(client)
+            self.admission.promote(client)
         client.is_corked, client.has_backlog = True, False
         try:
             while len(data) - start >= protocol.FRAMING_SIZE:
@@ -313,7 +309,7 @@ class Server:
         data.drop(start)
         client.is_corked = False
         if start and client.is_remote:
-            self._admission.note_activity(client)
+            self.admission.note_activity(client)
         self._flush(client)
         self._watch(client)
 
@@ -352,7 +348,7 @@ class Server:
         client.unread.clear()
         client.unsent.clear()
         self._dispatcher.release_parked(client)
-        self._admission.note_closed(client)
+        self.admission.note_closed(client)
         if self._handover and client.inode:
             self._handover.note_closed(client)
             # systemd may hold it too, and then `close` neither hangs up nor ends epoll's watch.
@@ -373,7 +369,7 @@ class Server:
                 with contextlib.suppress(OSError):
                     os.close(fd)
             self._closing.clear()
-            self._admission.resume()
+            self.admission.resume()
 
 
 def _ignore(event: int) -> None:

@@ -7,28 +7,12 @@ import os
 import socket
 import struct
 
-import attrs
-
 from ..kernel.socket_owner import tcp_peer_user
 from .connection import Client, as_socket
 
 UNKNOWN = -1  # stands for every user that cannot be told, as on another machine
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: PID, user, group
-
-
-@attrs.frozen
-class UserAtLimit:
-    uid: int | None
-    connections: int
-
-
-@attrs.frozen
-class ClientLimits:
-    open_files: int
-    clients: int  # the most that are served at once
-    turned_away: int
-    users_at_limit: list[UserAtLimit]
 
 
 class Shares:

@@ -195,6 +195,8 @@ class Service:
             [name_of(sock) for sock in sockets.metrics],
             serves_kernel=sockets.kernel is not None,
             under_systemd=self._launch.under_systemd,
+            restart=functools.partial(self._restart, daemon),
+            restarts=self._handover.journal.restarts,
         )
         if sockets.control:
             subjects = {THE_DAEMON: subject}

@@ -61,6 +61,7 @@ def resolves():
         return client.perf().resolve
 
 
+@pytest.mark.timeout(10 * PATIENCE)  # it starts four daemons
 def test_a_job_outlives_restarts_and_crashes_until_the_node_goes_back_to_c(
     root,
     systemctl,  # noqa: F811

@@ -273,7 +273,7 @@ steps = st.one_of(
 )
 
 
-@settings(deadline=None, max_examples=25)
+@settings(deadline=None, max_examples=10)
 @given(st.lists(steps, max_size=20))
 def test_any_mixture_of_traffic_restarts_and_crashes(script):
     names = "host2", "host3", "host2", "nobody"

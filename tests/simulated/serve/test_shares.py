@@ -9,7 +9,6 @@ import pytest
 
 from ibacm.kernel.socket_owner import tcp_peer_user
 from ibacm.serve import accept, shares
-from ibacm.serve.shares import UserAtLimit
 from libacm.wire import Status
 from tests.messages import lookup
 from tests.simulated.serve.site import open_site, settle
@@ -49,12 +48,11 @@ async def test_only_the_user_past_their_share_is_turned_away(
     autojump_clock, open_files_64, connect_as
 ):
     async with open_site() as site:
-        server = site.host1.daemon.server
+        limits = site.host1.daemon.server.admission
         alices = await connect_as(site, ALICE, 100)
         assert all([await client.is_hung_up_on() for client in alices[21:]])
-        limits = server.limits()
-        assert (limits.open_files, limits.clients, limits.turned_away) == (64, 48, 79)
-        assert limits.users_at_limit == [UserAtLimit(ALICE, 21)]
+        assert (limits.open_files, limits.most_clients, limits.turned_away) == (64, 48, 79)
+        assert limits.users_at_limit() == {ALICE: 21}
         assert site.host1.log.lines(f"turned away a client of user {ALICE}")
         for client in *alices[:21], *await connect_as(site, BOB, 11):
             assert (await client.ask(HOST2)).path.dlid == 12
@@ -68,7 +66,7 @@ async def test_only_the_user_past_their_share_is_turned_away(
         for client in alices:
             client.close()
         await settle()
-        assert ALICE not in [user.uid for user in server.limits().users_at_limit]
+        assert ALICE not in limits.users_at_limit()
         assert (await (await connect_as(site, ALICE))[0].ask(HOST2)).path.dlid == 12
 
 
