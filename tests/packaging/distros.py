@@ -37,12 +37,15 @@ def root(request, packages):
     with scratch_root(bootstrap(request.param)) as root:
         assert root.run("python3", "--version").startswith(f"Python {python}.")
         print(root.run("dpkg-query", "--show", "python3", "python3-pyverbs", "systemd"))
+        (root / "/etc/hosts").touch()  # the lab's is mounted on it
         root.install_offline(packages["deb"])
 
         shutil.copytree(PROJECT / "tests", root / "/suite/tests")
         tools = ["pytest", "pytest-trio", "pytest-timeout", "hypothesis", "tomli", "exceptiongroup"]
-        target = "--target", root / "/suite", f"--python-version={python}", "--only-binary=:all:"
-        run(sys.executable, "-m", "pip", "install", "--no-compile", *target, *tools)
+        portable = f"--python-version={python}", "--only-binary=:all:"
+        run(sys.executable, "-m", "pip", "download", "--dest", root / "/wheels", *portable, *tools)
+        for wheel in (root / "/wheels").iterdir():
+            shutil.unpack_archive(wheel, root / "/suite", "zip")
         sources = (f"/suite/{RIG.relative_to(PROJECT)}/{name}" for name in ("verbs.c", "umad.c"))
         libraries = "-Wl,--no-as-needed", "-libverbs", "-ldl", "-pthread"
         root.run("gcc", "-O2", "-shared", "-fPIC", "-o", "/suite/hca.so", *sources, *libraries)
