@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import sys
 from random import Random
 
 from .config.load import Config
 from .config.options import Options
 from .host import Host
 from .limits import Limits, Quota
-from .resolve.counters import Statistics, Tally
+from .resolve.counters import Counters, Statistics
 
 
 class Context:
@@ -22,7 +23,7 @@ class Context:
         self.limits = limits
         self.random = random
         self.first_lids: dict[bytes, int] = {}  # by port GUID; they outlive a driver's reload
-        self.totals = Tally()
+        self.totals = Counters()
         self.statistics = Statistics()
         self.local_lookups = Quota(limits.lookups)
         self.remote_lookups = Quota(limits.remote_lookups)
@@ -34,11 +35,12 @@ class Context:
         return self.config.options
 
     def report(self, message: str) -> None:
-        """Log a failure, and keep it for `acme status`."""
-        self.log.warning("%s", message)
-        self.statistics.note_error(message)
+        """Log a failure, and keep it for `acme status`. Each calling line is a kind of message."""
+        caller = sys._getframe(1)
+        self.log.warning("%s", message, stacklevel=2)
+        self.statistics.note_error((caller.f_code, caller.f_lineno), message)
 
     def drop(self, reason: str, lid: int, detail: object = "") -> None:
         """Count a datagram that is of no use."""
         self.statistics.drops[reason] += 1
-        self.log.debug("dropped a datagram from LID %d: %s %s", lid, reason, detail)
+        self.log.debug("dropped a datagram from LID %d: %s %s", lid, reason, detail, stacklevel=2)

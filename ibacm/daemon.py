@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import socket
-import time
 from collections.abc import Sequence
 from random import Random
 from typing import NoReturn
@@ -57,10 +56,10 @@ class Daemon:
         shares_process: bool = False,
     ) -> None:
         self.context = Context(config, host, log, limits or Limits(), random or Random())
-        self._memo = ReplyCache(self.context.limits.cached_replies)
-        self.resolver = Resolver(self.context, fabric, hostname, self._memo.clear)
+        self._replies = ReplyCache(self.context.limits.cached_replies)
+        self.resolver = Resolver(self.context, fabric, hostname, self._replies.clear)
         node_query = NodeQueries(self.resolver).answer
-        self.server = Server(self.resolver, self._memo, node_query, linger=not shares_process)
+        self.server = Server(self.resolver, self._replies, node_query, linger=not shares_process)
 
     async def run(
         self, sockets: Sockets, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
@@ -97,17 +96,16 @@ class Daemon:
 
     async def reload(self, config: Config) -> Reloaded:
         """`reconfigure`, with an account of it for the administrator."""
-        before, began = self.context.options, time.time()
+        before = self.context.options
         await self.reconfigure(config)
         options = self.context.options
         files, problems = list(config.files), [str(problem) for problem in config.problems]
         if options.route_preload != "none":
             # Each port reads that file itself, and reports what is wrong with its own block.
             files.append(options.route_data_file)
+            ports = self.resolver.devices.ports
             problems += dict.fromkeys(
-                text
-                for when, text in self.context.statistics.last_errors
-                if when >= began and text.startswith(f"{options.route_data_file}:")
+                str(each) for port in ports for each in port.preloader.problems
             )
         needs_restart = changed_options(config.options, options)
         return Reloaded(files, changed_options(options, before), needs_restart, problems)
@@ -115,5 +113,5 @@ class Daemon:
     async def _follow_the_network(self) -> NoReturn:
         while True:
             await self.context.host.wait_network_change()
-            self._memo.forget_routed()
+            self._replies.forget_routed()
             self.resolver.devices.read_interfaces()

@@ -1,4 +1,4 @@
-"""Where an endpoint is, as its parts see it."""
+"""What an endpoint's parts need to know of it: its port, partition and addresses."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from libacm.path import PathRecord
 from .context import Context
 from .fabric.interface import PARTITION_MASK, Device, PortState, Target
 from .fabric.sender import Sender
-from .resolve.counters import Tally
+from .resolve.counters import Counters
 from .sa.client import SaClient
 
 
 @attrs.define(eq=False)
 class EndpointInfo:
-    """Its port keeps it current, but a new LID, GID or P_Key makes a new place."""
+    """Its port keeps it current, but a new LID, GID or P_Key makes a new endpoint."""
 
     context: Context
     device: Device
@@ -26,10 +26,10 @@ class EndpointInfo:
     pkey_index: int
     state: PortState
     sa: SaClient
-    tally: Tally
+    counters: Counters
     event_at: float  # the time of the port's last event
     addresses: dict[Address, str] = attrs.Factory(dict)  # each with its text as it was written
-    outlet: Sender = attrs.Factory(Sender)
+    sender: Sender = attrs.Factory(Sender)
 
     def __str__(self) -> str:
         return f"{self.device_name} port {self.port} P_Key {self.pkey:#06x}"

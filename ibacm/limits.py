@@ -14,7 +14,9 @@ class Limits:
     unsent_bytes: int = 65_536  # for each client, before we stop reading from it
     lookups: int = 50_000
     peer_lookups: int = 50_000  # routes that we need in order to answer peers
-    entries: int = 262_144  # for each endpoint: five addresses for every port
+    # Learnt rows in each of an endpoint's tables: five addresses for every port. There is as much
+    # room again for what only peers and remote clients have put there. Preloads do not count.
+    entries: int = 262_144
     cached_replies: int = 100_000
 
     # TCP clients on other machines have their own, smaller share.

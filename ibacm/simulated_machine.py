@@ -13,7 +13,7 @@ from .fabric.interface import FIRST_MULTICAST_LID, PortState
 from .fabric.simulated.adapter import Adapter, SimulatedFabric, SimulatedPort
 from .fabric.simulated.subnet import Subnet
 from .host import InterfaceAddress
-from .retry import Signal
+from .waiting import Signal
 
 DEVICE = "ibsim0"
 _FIRST_LID = 10

@@ -1,45 +1,98 @@
-"""Counting, listing and flushing an endpoint's entries, a slice at a time."""
+"""Counting, listing and flushing an endpoint's entries, a slice at a time.
+
+An entry is a destination as clients know it: a key, with the rows that the tables have for it.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import attrs
 import trio
 
-from libacm.addresses import Address, AddressType, Gid
+from libacm.addresses import Address, Gid
 
-from ..resolve.cache import Cache
-from ..resolve.destination import PLAIN, Destination, Origin, State
+from ..cache.answers import Failure
+from ..cache.cache import Found
+from ..cache.keys import PLAIN, Key
+from ..cache.preload import flush_routes
+from ..cache.state import ABSENT, FAILED, NEVER, SUSPECT, VALID, Event, Origin, after, may_serve
 from ..topology.endpoint import Endpoint
 from .protocol import Condition, Row
 
 TakeTurn = Callable[[], Awaitable[None]]
 
-# Each slice is about a millisecond of work.
-COUNT_SLICE = 1000
+# Each slice is one or two milliseconds of work.
+COUNT_SLICE = 400
 CHANGE_SLICE = 200
 
 
-class Slices:
-    """An endpoint's entries as they were when the walk began. Some may have gone since."""
+class Entry(NamedTuple):
+    key: Key
+    found: Found
+    condition: Condition
+    failure: Failure | None
+
+    @property
+    def path(self) -> bytes:
+        route = self.found.route
+        return route.path if route and route.state in (VALID, SUSPECT) else b""
+
+    @property
+    def gid(self) -> bytes:
+        address, route, _ = self.found
+        if self.failure and not address:
+            return self.failure.gid or self.key.gid
+        return address.gid if address else route.gid if route and self.path else b""
+
+
+def entry_of(endpoint: Endpoint, key: Key, now: float) -> Entry | None:
+    """None for a key that holds nothing."""
+    cache = endpoint.cache
+    found = address, route, state = cache.find(key, now)
+    if state is VALID:
+        return Entry(key, found, Condition.READY, None)
+    failure = cache.failure(key, now)
+    is_served = may_serve(state, endpoint.info.context.options.serve_stale)
+    if failure and (after(state, Event.NO_ANSWER) is FAILED or not is_served):
+        return Entry(key, found, Condition.FAILED, failure)
+    if state is SUSPECT:
+        condition = Condition.SUSPECT
+    elif key in endpoint.lookups.active:
+        is_asked = key.destination in endpoint.peers.queries
+        condition = Condition.QUERY_ADDR if is_asked else Condition.QUERY_ROUTE
+    elif any(row and row.state is not ABSENT and now >= row.expires for row in (address, route)):
+        condition = Condition.EXPIRED
+    elif address:
+        condition = Condition.ADDR_RESOLVED
+    else:
+        return None
+    return Entry(key, found, condition, None)
+
+
+def keys_of(endpoint: Endpoint) -> Iterator[Key]:
+    cache, active = endpoint.cache, list(endpoint.lookups.active)
+    cold = (key for key in active if not cache.is_listed(key) and not cache.paths.asked.get(key))
+    return itertools.chain((key for key in cold if key not in cache.failures), cache.keys())
+
+
+class Slices(AsyncIterator[list[Entry]]):
+    """An endpoint's entries, which may change between two slices."""
 
     def __init__(self, endpoint: Endpoint, size: int, take_turn: TakeTurn) -> None:
         self._endpoint = endpoint
-        self._entries = iter(endpoint.cache)
+        self._keys = keys_of(endpoint)
         self._size = size
         self._take_turn = take_turn
 
-    def __aiter__(self) -> Slices:
-        return self
-
-    async def __anext__(self) -> list[Destination]:
+    async def __anext__(self) -> list[Entry]:
         await self._take_turn()
-        found = list(itertools.islice(self._entries, self._size))
-        if not found or self._endpoint.is_closed:
+        keys, now = list(itertools.islice(self._keys, self._size)), trio.current_time()
+        if not keys or self._endpoint.is_closed:
             raise StopAsyncIteration
-        return found
+        return [entry for key in keys if (entry := entry_of(self._endpoint, key, now))]
 
 
 class Selection:
@@ -50,70 +103,55 @@ class Selection:
 
     def __init__(self, addresses: Iterable[Address], *, exact: bool = False) -> None:
         self._keys = {address.key for address in addresses}
-        wide = () if exact else self._keys
-        self._gids = {Gid(key[1:]) for key in wide if key[0] == AddressType.GID}
-        self._lids = {int.from_bytes(key[1:], "big") for key in wide if key[0] == AddressType.LID}
+        self.is_everything = not self._keys
+        wide = () if exact else list(map(Key, self._keys))
+        self._gids = {key.gid for key in wide if key.gid}
+        self._lids = {key.lid for key in wide if key.lid}
 
-    def __contains__(self, entry: Destination) -> bool:
-        if not self._keys or entry.key in self._keys:
+    def __contains__(self, entry: Entry) -> bool:
+        if self.is_everything or entry.key.destination in self._keys:
             return True
-        peer = entry.peer
-        return peer is not None and (peer.gid in self._gids or peer.lid in self._lids)
-
-
-def condition_of(cache: Cache, entry: Destination, now: float) -> Condition | None:
-    """None for an entry that holds nothing. The cache expires an entry only when it is used."""
-    if now < entry.good_until:
-        return Condition.READY
-    if cache.remembered_failure(entry, now):
-        return Condition.FAILED
-    has_address = entry.peer and not entry.is_port_address
-    if (has_address and now >= entry.address_expires) or (
-        entry.path and now >= entry.route_expires
-    ):
-        return Condition.EXPIRED
-    if entry.path:
-        return Condition.SUSPECT
-    state = entry.state
-    if state is State.INIT or not (entry.peer or entry.lookup):
-        return None
-    return Condition[state.name]
+        route = entry.found.route
+        return entry.gid in self._gids or (route is not None and route.lid in self._lids)
 
 
 async def count_entries(endpoint: Endpoint, take_turn: TakeTurn) -> dict[str, int]:
-    counts = dict.fromkeys(Condition.__members__, 0)
+    """A large cache takes long to count, so the counts are kept until it changes."""
+    cache, counted = endpoint.cache, endpoint.entry_counts
+    if counted and counted[0] == cache.sequence and trio.current_time() < counted[1]:
+        return counted[2].copy()
+    counts, sequence, until = dict.fromkeys(Condition.__members__, 0), cache.sequence, NEVER
     async for entries in Slices(endpoint, COUNT_SLICE, take_turn):
         now = trio.current_time()
-        conditions = [condition_of(endpoint.cache, entry, now) for entry in entries]
-        for condition in Condition:
-            counts[condition.name] += conditions.count(condition)
+        for entry in entries:
+            counts[entry.condition.name] += 1
+            for row in entry.found.address, entry.found.route, entry.failure:
+                if row and now < row.expires < until:
+                    until = row.expires
+    endpoint.entry_counts = sequence, until, counts.copy()
     return counts
 
 
-def rows_of(cache: Cache, entries: Iterable[Destination]) -> list[Row]:
+def rows_of(endpoint: Endpoint, entries: Iterable[Entry]) -> list[Row]:
     now = trio.current_time()
-    return [
-        _row(entry, condition, now)
-        for entry in entries
-        if (condition := condition_of(cache, entry, now))
-    ]
+    return [_row(endpoint, entry, now) for entry in entries]
 
 
-def _row(entry: Destination, condition: Condition, now: float) -> Row:
-    failure = entry.failure if condition is Condition.FAILED else None
-    variant = {}
-    if entry.variant is not PLAIN:
-        variant = attrs.asdict(entry.variant, filter=lambda field, value: value != field.default)
+def _row(endpoint: Endpoint, entry: Entry, now: float) -> Row:
+    key, (address, route, _), condition, failure = entry
+    path, cached = entry.path, endpoint.cache.paths.asked.get(key)
+    rows = [row for row in (address, route if path else None) if row]
+    asked = zip(PLAIN._fields, key.parameters, PLAIN)
     return Row(
-        entry.key.hex(),
-        variant,
+        key.destination.hex(),
+        {name: value for name, value, unset in asked if value != unset},
         condition.name,
-        entry.path.hex(),
-        entry.peer.gid if entry.peer else failure.gid if failure else None,
-        round(now - entry.learnt_at, 1) if entry.peer else None,
-        entry.hits,
-        entry.address_origin.value if entry.address_origin else None,
-        entry.route_origin.value if entry.route_origin else None,
+        path.hex(),
+        Gid(entry.gid) if entry.gid else None,
+        round(now - max(row.learnt for row in rows), 1) if rows else None,
+        cached.hits if cached else 0,
+        address.origin.value if address else None,
+        route.origin.value if route and path else None,
         failure.status if failure else 0,
     )
 
@@ -130,12 +168,19 @@ async def flush_entries(
     """The node's own addresses stay: nothing but the port could tell us of them again."""
     result = Flushed()
     for endpoint in endpoints:
+        # Entries share routes, so all are chosen before any goes.
+        chosen = []
         async for entries in Slices(endpoint, CHANGE_SLICE, take_turn):
-            now = trio.current_time()
-            for entry in entries:
-                if entry in selection and entry in endpoint.cache and not entry.is_local:
-                    result.flushed += condition_of(endpoint.cache, entry, now) is not None
-                    origins = entry.address_origin, entry.route_origin
+            for entry in filter(selection.__contains__, entries):
+                origins = [row.origin for row in entry.found[:2] if row]
+                if Origin.LOCAL not in origins:
+                    chosen.append(entry.key)
                     result.preloaded += Origin.PRELOADED in origins
-                    endpoint.lookups.flush(entry)
+        result.flushed += len(chosen)
+        for start in range(0, len(chosen), CHANGE_SLICE):
+            await take_turn()
+            for key in chosen[start : start + CHANGE_SLICE]:
+                endpoint.cache.flush(key, trio.current_time())
+        if selection.is_everything:
+            await endpoint.load(flush_routes(endpoint.cache))
     return result

@@ -106,7 +106,7 @@ async def _execute(request: Request, subject: Subject, connection: AdminConnecti
 async def _list(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
     for endpoint in subject.resolver.endpoints:
         async for entries in Slices(endpoint, CHANGE_SLICE, connection.take_turn):
-            if rows := rows_of(endpoint.cache, filter(selection.__contains__, entries)):
+            if rows := rows_of(endpoint, filter(selection.__contains__, entries)):
                 await _send(connection, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
 

@@ -140,18 +140,18 @@ def port_status(port: Port) -> PortStatus:
         active=port.state.active,
         lid=port.state.lid,
         sm_lid=port.state.sm_lid,
-        sa_transport=port.link.transport,
-        sa_problem=port.link.problem or None,
+        sa_transport=port.sa_channel.transport,
+        sa_problem=port.sa_channel.problem or None,
     )
 
 
 def identify(endpoint: Endpoint) -> EndpointId:
-    info = endpoint.place
+    info = endpoint.info
     return EndpointId(device=info.device_name, port=info.port, pkey=info.pkey)
 
 
 def endpoint_status(endpoint: Endpoint, entries: dict[str, int]) -> EndpointStatus:
-    state, group = endpoint.place.state, endpoint.groups.base
+    state, group = endpoint.info.state, endpoint.groups.base
     return EndpointStatus(
         **attrs.asdict(identify(endpoint)),
         lid=state.lid,
@@ -162,9 +162,9 @@ def endpoint_status(endpoint: Endpoint, entries: dict[str, int]) -> EndpointStat
         group=Group(mgid=group.mgid, mlid=group.mlid) if group else None,
         group_problem=endpoint.groups.problem or None,
         joining=not endpoint.groups.tried.is_set(),
-        qkey_refused=endpoint.lookups.asker.forbidden,
+        qkey_refused=endpoint.qkey_refused,
         entries=entries,
-        counters=endpoint.place.tally.read(),
+        counters=endpoint.info.counters.read(),
     )
 
 

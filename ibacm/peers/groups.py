@@ -22,17 +22,19 @@ from ..fabric.interface import (
     Target,
 )
 from ..mad.acm import group_gid
-from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord, SaStatus
-from ..retry import Signal, keep_registered
+from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord, Method, SaStatus
+from ..retry import keep_registered
+from ..sa.client import is_denial
+from ..waiting import Signal
 
 _SITE_LOCAL = 5
 _JOIN_AS_MEMBER = 1
 
 
 class Groups:
-    def __init__(self, place: EndpointInfo, on_joined: Callable[[bool], None]) -> None:
+    def __init__(self, info: EndpointInfo, on_joined: Callable[[bool], None]) -> None:
         """`on_joined` is told whether routes made from the earlier records may now be wrong."""
-        self._place = place
+        self._info = info
         self._on_joined = on_joined
         self._again = Signal()
         self._attached: McMemberRecord | None = None
@@ -53,13 +55,13 @@ class Groups:
 
     async def run(self, channel: Channel) -> NoReturn:
         try:
-            random = self._place.context.random
+            random = self._info.context.random
             await keep_registered(lambda: self._join_all(channel), self._again, random)
         finally:
             self._attached = None
 
     def _wanted(self) -> list[tuple[int, int]]:
-        options, port = self._place.context.options, self._place.state
+        options, port = self._info.context.options, self._info.state
         wanted = [(options.min_rate_code, options.min_mtu_code)]
         if options.route_prot == "acm" and (port.rate, port.mtu) not in wanted:
             wanted.append((port.rate, port.mtu))
@@ -79,30 +81,30 @@ class Groups:
         return self._attached is not None and len(records) == len(wanted)
 
     async def _join(self, rate: int, mtu: int) -> McMemberRecord | None:
-        place = self._place
+        info = self._info
         request = McMemberRecord(
-            group_gid(place.pkey, rate, mtu),
-            place.state.gid,
+            group_gid(info.pkey, rate, mtu),
+            info.state.gid,
             QKEY,
             mtu_selector=SELECTOR_EXACTLY,
             mtu=mtu,
             # OpenSM lets no limited member into a group that has a limited P_Key itself.
-            pkey=place.pkey | FULL_MEMBER,
+            pkey=info.pkey | FULL_MEMBER,
             rate_selector=SELECTOR_EXACTLY,
             rate=rate,
             scope=_SITE_LOCAL,
             join_state=_JOIN_AS_MEMBER,
         )
         encoded = MC_MEMBER_RECORD.encode(request)
-        outcome = await place.sa.set(Attribute.MC_MEMBER_RECORD, JOIN_MASK, encoded)
+        outcome = await info.sa.ask(Method.SET, Attribute.MC_MEMBER_RECORD, JOIN_MASK, encoded)
         if not outcome.status:
             record = MC_MEMBER_RECORD.decode(outcome.record)
             if record.mgid == request.mgid and record.mlid >= FIRST_MULTICAST_LID:
                 return record
-        cause = outcome.cause or "it answered with another group"
-        if outcome.denied or outcome.status == SaStatus.INVALID_REQUEST:
+        cause = outcome.reason or "it answered with another group"
+        if is_denial(outcome) or outcome.status == SaStatus.INVALID_REQUEST:
             cause += ", so the partition, min_mtu or min_rate is probably not this port's"
-        self._fail(f"the SA (LID {place.state.sm_lid}) did not let us join {request.mgid}: {cause}")
+        self._fail(f"the SA (LID {info.state.sm_lid}) did not let us join {request.mgid}: {cause}")
         return None
 
     def _adopt(self, channel: Channel, records: list[McMemberRecord]) -> None:
@@ -122,14 +124,14 @@ class Groups:
         self._attached, self.problem = base, ""
         self.joined = {record.mgid: record for record in records}
         for record in records:
-            self._place.context.log.info(
-                "%s: joined %s, MLID %#x", self._place, record.mgid, record.mlid
+            self._info.context.log.info(
+                "%s: joined %s, MLID %#x", self._info, record.mgid, record.mlid
             )
         self._on_joined(changed)
 
     def _fail(self, problem: str) -> None:
         self.problem = problem
-        self._place.context.report(f"{self._place}: {problem}; will try again")
+        self._info.context.report(f"{self._info}: {problem}; will try again")
 
 
 def group_target(group: McMemberRecord) -> Target:
@@ -145,19 +147,19 @@ def group_target(group: McMemberRecord) -> Target:
     )
 
 
-def group_route(place: EndpointInfo, group: McMemberRecord, dgid: Gid, dlid: int) -> PathRecord:
+def group_route(info: EndpointInfo, group: McMemberRecord, dgid: Gid, dlid: int) -> PathRecord:
     """`route_prot acm`: what carries the group is taken to carry two of its members."""
     return PathRecord(
         dgid=dgid,
         sgid=group.port_gid,
         dlid=dlid,
-        slid=place.state.lid,
+        slid=info.state.lid,
         flow_label=group.flow_label,
         hop_limit=group.hop_limit,
         traffic_class=group.traffic_class,
         reversible=True,
         num_paths=1,
-        pkey=place.pkey,
+        pkey=info.pkey,
         sl=group.sl,
         mtu_selector=group.mtu_selector,
         mtu=group.mtu,

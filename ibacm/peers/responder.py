@@ -1,11 +1,10 @@
-"""Sends our answers to peers' address requests, `send_depth` at a time."""
+"""Answers peers' address requests, `send_depth` at a time."""
 
 from __future__ import annotations
 
-import collections
-from typing import NoReturn
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, NoReturn
 
-import attrs
 import trio
 
 from libacm.addresses import Gid
@@ -14,47 +13,61 @@ from libacm.path import PATH_RECORD
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FabricError
 from ..mad.acm import PeerResponse
-from ..retry import Signal
+from ..waiting import start
+
+_MOST_SENDERS = 64  # no send queue is deeper
 
 
-@attrs.frozen
-class PendingResponse:
-    """An answer that a peer waits for."""
-
+class PendingResponse(NamedTuple):
     tid: int
+    gid: Gid
+    lid: int
     qpn: int
     mgid: Gid
 
 
 class Responder:
-    def __init__(self, place: EndpointInfo) -> None:
-        self._place = place
-        self._waiting: collections.deque[tuple[PendingResponse, bytes]] = collections.deque()
-        self._added = Signal()
+    def __init__(self, info: EndpointInfo, find_path: Callable[[Gid], Awaitable[bytes]]) -> None:
+        """`find_path` awaits only futures, and returns nothing if there is no path."""
+        self._info = info
+        self._context = info.context
+        self._find_path = find_path
+        self._without_path: set[PendingResponse] = set()
+        self._enqueue, self._queued = trio.open_memory_channel[tuple[PendingResponse, bytes]](
+            info.context.limits.peer_lookups
+        )
 
-    def answer(self, owed: PendingResponse, path: bytes) -> None:
-        context = self._place.context
-        if len(self._waiting) >= context.limits.peer_lookups:
-            context.drop("overload", PATH_RECORD.decode(path).dlid)
+    def answer(self, response: PendingResponse) -> None:
+        """Along our route to the peer, since the group's SL is not safe on a torus."""
+        if response in self._without_path:
             return
-        self._waiting.append((owed, path))
-        self._added.set()
+        if self._context.peer_lookups.take():
+            start(self._find_path_and_enqueue(response))
+        else:
+            self._context.drop("overload", response.lid)
+
+    async def _find_path_and_enqueue(self, response: PendingResponse) -> None:
+        self._without_path.add(response)
+        try:
+            if path := await self._find_path(response.gid):
+                self._enqueue.send_nowait((response, path))
+        except trio.WouldBlock:
+            self._context.drop("overload", response.lid)
+        finally:
+            self._without_path.remove(response)
+            self._context.peer_lookups.release()
 
     async def run(self) -> NoReturn:
-        slots = trio.Semaphore(self._place.context.options.send_depth)
         async with trio.open_nursery() as nursery:
-            while True:
-                while not self._waiting:
-                    await self._added.wait()
-                await slots.acquire()
-                nursery.start_soon(self._send, slots, *self._waiting.popleft())
+            for _ in range(min(self._context.options.send_depth, _MOST_SENDERS)):
+                nursery.start_soon(self._send_queued)
         raise AssertionError("unreachable")
 
-    async def _send(self, slots: trio.Semaphore, owed: PendingResponse, path: bytes) -> None:
-        target = self._place.target_along(PATH_RECORD.decode(path), owed.qpn)
-        try:
-            await self._place.outlet.send(target, PeerResponse(owed.tid, [owed.mgid]).encode())
-        except FabricError as error:
-            self._place.context.report(f"{self._place}: cannot answer LID {target.lid}: {error}")
-        finally:
-            slots.release()
+    async def _send_queued(self) -> None:
+        info = self._info
+        async for response, path in self._queued:
+            target = info.target_along(PATH_RECORD.decode(path), response.qpn)
+            try:
+                await info.sender.send(target, PeerResponse(response.tid, [response.mgid]).encode())
+            except FabricError as error:
+                self._context.report(f"{info}: cannot answer LID {target.lid}: {error}")

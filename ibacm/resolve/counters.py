@@ -9,7 +9,8 @@ import time
 
 import attrs
 
-from libacm.wire import Counters, Status
+from libacm import wire
+from libacm.wire import Status
 
 
 class Count(enum.IntEnum):
@@ -22,25 +23,25 @@ class Count(enum.IntEnum):
     ROUTE_CACHE = 6
 
 
-class Tally:
+class Counters:
     """The counters of a daemon, or of one of its endpoints.
 
-    `repeats` are requests answered from the server's memo. Each is a resolve and a route cache
-    hit, here and in the total; adding them up only when asked keeps a hit cheap.
+    `repeats` are requests answered from the server's reply cache. Each is a resolve and a route
+    cache hit, here and in the total; adding them up only when asked keeps a hit cheap.
     """
 
     __slots__ = ("_parts", "_total", "own", "repeats")
 
-    def __init__(self, total: Tally | None = None) -> None:
+    def __init__(self, total: Counters | None = None) -> None:
         self.own = [0] * len(Count)
         self.repeats = 0
         self._total = total
-        self._parts: dict[object, Tally] = {}
+        self._parts: dict[object, Counters] = {}
 
-    def part(self, key: object) -> Tally:
+    def part(self, key: object) -> Counters:
         """An endpoint's counters. They outlive it, so a port that bounces keeps them."""
         if key not in self._parts:
-            self._parts[key] = Tally(self)
+            self._parts[key] = Counters(self)
         return self._parts[key]
 
     def count(self, counter: Count) -> None:
@@ -52,12 +53,12 @@ class Tally:
         if status:
             self.count(Count.NO_DATA if status == Status.ENODATA else Count.ERROR)
 
-    def read(self) -> Counters:
+    def read(self) -> wire.Counters:
         values = self.own.copy()
         repeats = self.repeats + sum(part.repeats for part in self._parts.values())
         values[Count.RESOLVE] += repeats
         values[Count.ROUTE_CACHE] += repeats
-        return Counters(*values)
+        return wire.Counters(*values)
 
 
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -75,6 +76,9 @@ class Histogram:
         self.seconds += seconds
 
 
+_MOST_ERRORS = 10
+
+
 class Stage(enum.Enum):
     ADDRESS = "address"
     ROUTE = "route"
@@ -89,9 +93,13 @@ class Statistics:
     stale_answers: int = 0
     found: Histogram = attrs.Factory(Histogram)  # how long lookups took, by their outcome
     failed: Histogram = attrs.Factory(Histogram)
-    last_errors: collections.deque[tuple[float, str]] = attrs.Factory(
-        lambda: collections.deque(maxlen=10)
-    )
+    last_errors: list[tuple[float, str]] = attrs.Factory(list)
+    _error_kinds: list[object] = attrs.Factory(list)
 
-    def note_error(self, message: str) -> None:
+    def note_error(self, kind: object, message: str) -> None:
+        """The commonest kind makes room, so a flood of one hides no other."""
         self.last_errors.append((time.time(), message))
+        self._error_kinds.append(kind)
+        if len(self.last_errors) > _MOST_ERRORS:
+            oldest = self._error_kinds.index(max(self._error_kinds, key=self._error_kinds.count))
+            del self.last_errors[oldest], self._error_kinds[oldest]

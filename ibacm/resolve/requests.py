@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable, Protocol, Union
+from typing import Callable, Protocol, Union
 
 import attrs
 
 from libacm.addresses import Address
 from libacm.path import PathRecord
 
-if TYPE_CHECKING:
-    from .destination import Destination
+from ..cache.answers import CachedPath
 
 
 @attrs.frozen
@@ -19,6 +18,7 @@ class AddressRequest:
     source: Address | None = None
     nodelay: bool = False
     remote: bool = False  # from another machine, so held to a smaller share
+    recheck: bool = False  # ask the peers whatever the cache holds
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class Answer:
     status: int
     path: bytes = b""  # the 64-byte record, on success
     chosen_source: Address | None = None  # if the request named none
-    cached: Destination | None = None  # has the answer to the same request, while it is good
+    cached: CachedPath | None = None  # the answer to the same request, while it is good
 
 
 Reply = Callable[[Answer], None]

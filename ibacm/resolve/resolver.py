@@ -57,9 +57,9 @@ class Resolver:
         candidates = [
             endpoint
             for endpoint in self.endpoints
-            if request.device_port in (None, (endpoint.place.device_name, endpoint.place.port))
-            and _starts_at(endpoint.place.state, path)
-            and (not path.pkey or endpoint.place.is_partition(path.pkey))
+            if request.device_port in (None, (endpoint.info.device_name, endpoint.info.port))
+            and _starts_at(endpoint.info.state, path)
+            and (not path.pkey or endpoint.info.is_partition(path.pkey))
         ]
         return _prefer_default(candidates)
 
@@ -75,7 +75,7 @@ class Resolver:
             if before.get(address) is not self._owners.get(address):
                 for endpoint in self.endpoints:
                     if address not in endpoint.addresses:
-                        endpoint.forget_learnt(address)
+                        endpoint.cache.forget_address(address.key)
         self._on_change()
 
     def _resolve_path(self, request: PathRequest, reply: Reply) -> int:
@@ -84,10 +84,7 @@ class Resolver:
         endpoint = self.endpoint_for(request)
         if endpoint is None:
             return Status.ESRCADDR
-        if request.query_sa:
-            endpoint.query_sa(request, reply)
-        else:
-            endpoint.resolve_path(request, reply)
+        endpoint.resolve_path(request, reply)
         return Status.SUCCESS
 
     def _resolve_address(self, request: AddressRequest, reply: Reply) -> int:
@@ -112,10 +109,10 @@ class Resolver:
         if not destination.data:
             return Status.EDESTADDR
         if source is None or source.is_port_address:
-            source = endpoint.place.default_source
+            source = endpoint.info.default_source
         if request.source is None:
             reply = functools.partial(_name_the_source, reply, source)
-        endpoint.resolve(destination, source, request.nodelay, request.remote, reply)
+        endpoint.resolve(request, source, reply)
         return Status.SUCCESS
 
 
@@ -124,7 +121,7 @@ def _name_the_source(reply: Reply, source: Address, answer: Answer) -> None:
 
 
 def _prefer_default(endpoints: list[Endpoint]) -> Endpoint | None:
-    defaults = [endpoint for endpoint in endpoints if endpoint.place.is_default]
+    defaults = [endpoint for endpoint in endpoints if endpoint.info.is_default]
     return next(iter(defaults or endpoints), None)
 
 

@@ -13,7 +13,8 @@ from ..context import Context
 from ..fabric.interface import Channel, Device, FabricError, NotPermitted, PortState, Target
 from ..fabric.sender import Sender
 from ..mad.sa import SA_GUID, SA_QPN, SaMad, parse_sa_mad
-from ..retry import Signal, back_off
+from ..retry import keep_open
+from ..waiting import Signal
 
 TID_MASK = 0xFFFFFFFF  # the kernel's MAD layer overwrites the upper half
 
@@ -27,13 +28,14 @@ class SaChannel:
         self._state = PortState(active=False)
         self._target = Target(0, SA_QPN)
         self._pkey_index = 0
-        self._outlet = Sender()
+        self._sender = Sender()
         self._session = trio.CancelScope()
         self._changed = Signal()
         self._opened = trio.Event()
         self._has_opened = False
         self.problem = ""
-        self.transport = context.options.sa_transport
+        is_verbs_free = context.options.addr_prot == "none"
+        self.transport = "umad" if is_verbs_free else context.options.sa_transport
 
     @property
     def sm_lid(self) -> int:
@@ -45,7 +47,7 @@ class SaChannel:
 
     @property
     def qpn(self) -> int | None:
-        return self._outlet.channel.qpn if self._outlet.channel else None
+        return self._sender.channel.qpn if self._sender.channel else None
 
     def follow(self, state: PortState) -> None:
         self._state = state
@@ -67,13 +69,13 @@ class SaChannel:
                 await self._opened.wait()
         if self.problem or not self._state.active:
             raise FabricError(self.problem or "the port is down")
-        await self._outlet.send(self._target, payload)
+        await self._sender.send(self._target, payload)
 
     async def receive(self) -> SaMad:
-        """The next MAD from the SA. `run` calls this, except while it takes its leave."""
-        assert self._outlet.channel
+        """The next MAD from the SA. `run` calls this, except while `leave` runs."""
+        assert self._sender.channel
         while True:
-            datagram = await self._outlet.channel.receive()
+            datagram = await self._sender.channel.receive()
             try:
                 mad = parse_sa_mad(datagram.payload)
             except ValueError as error:
@@ -90,22 +92,20 @@ class SaChannel:
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
         """Keep a channel open. `leave` gets a moment with each one before it is closed."""
-        pauses = back_off(self._context.random, 0.1, 30)
+
+        async def serve() -> None:
+            with trio.CancelScope() as self._session:
+                await self._serve(self._open(), reopened, handle, leave)
+
         while not self._state.active:
             await self._changed.wait()
-        while True:
-            started = trio.current_time()
-            try:
-                with trio.CancelScope() as self._session:
-                    await self._serve(self._open(), reopened, handle, leave)
-            except FabricError as error:
-                if str(error) != self.problem:
-                    self._context.report(f"{self._label()}: cannot reach the SA: {error}")
-                self.problem = str(error)
-                self._opened.set()
-                if trio.current_time() - started > 30:
-                    pauses = back_off(self._context.random, 0.1, 30)
-                await self._changed.wait_until(trio.current_time() + next(pauses))
+        await keep_open(serve, self._note_problem, self._context.random, self._changed)
+
+    def _note_problem(self, error: FabricError) -> None:
+        if str(error) != self.problem:
+            self._context.report(f"{self._label()}: cannot reach the SA: {error}")
+        self.problem = str(error)
+        self._opened.set()
 
     def _open(self) -> Channel:
         options = self._context.options
@@ -129,7 +129,7 @@ class SaChannel:
         handle: Callable[[SaMad], Awaitable[None]],
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
-        self._outlet.channel, self.problem = channel, ""
+        self._sender.channel, self.problem = channel, ""
         self._opened.set()
         try:
             if self._has_opened:
@@ -142,4 +142,4 @@ class SaChannel:
                 leaving.shield = True
                 await leave()
             self._opened = trio.Event()
-            await self._outlet.close()
+            await self._sender.close()

@@ -25,7 +25,8 @@ from ..mad.sa import (
     Method,
     SaMad,
 )
-from ..retry import Signal, keep_registered
+from ..retry import keep_registered
+from ..waiting import Signal
 from .channel import SaChannel
 from .client import SaClient
 
@@ -36,7 +37,7 @@ class Notices:
     def __init__(
         self,
         context: Context,
-        link: SaChannel,
+        channel: SaChannel,
         sa: SaClient,
         label: Callable[[], str],
         on_change: Callable[[Gid, bool], None],
@@ -44,7 +45,7 @@ class Notices:
     ) -> None:
         """`on_gap` is called once we are subscribed again, as we may have missed reports."""
         self._context = context
-        self._link = link
+        self._channel = channel
         self._sa = sa
         self._label = label
         self._on_change = on_change
@@ -69,11 +70,13 @@ class Notices:
             self._on_change(notice.gid, came)
         # If this is lost the report comes again.
         with contextlib.suppress(FabricError):
-            await self._link.send(SA_MAD.encode(attrs.evolve(mad, method=Method.REPORT_RESPONSE)))
+            await self._channel.send(
+                SA_MAD.encode(attrs.evolve(mad, method=Method.REPORT_RESPONSE))
+            )
 
     async def unsubscribe(self) -> None:
         """OpenSM keeps a subscription until the queue pair that made it ends it."""
-        qpn = self._link.qpn
+        qpn = self._channel.qpn
         if not self._may_be_subscribed or qpn is None:
             return
         self._may_be_subscribed = False
@@ -86,23 +89,23 @@ class Notices:
                     mad = SaMad(
                         Method.SET, Attribute.INFORM_INFO, attempt << 8 | trap, record=record
                     )
-                    await self._link.send(SA_MAD.encode(mad))
+                    await self._channel.send(SA_MAD.encode(mad))
                 with trio.move_on_after(0.1):
                     while unconfirmed:
-                        unconfirmed.discard((await self._link.receive()).tid & 0xFF)
+                        unconfirmed.discard((await self._channel.receive()).tid & 0xFF)
                     return
 
     async def _subscribe(self) -> bool:
-        if not self._link.is_up:
+        if not self._channel.is_up:
             return True
         self._may_be_subscribed = True
         for trap in _TRAPS:
             record = INFORM_INFO.encode(InformInfo(trap, subscribe=1))
-            outcome = await self._sa.set(Attribute.INFORM_INFO, 0, record)
+            outcome = await self._sa.ask(Method.SET, Attribute.INFORM_INFO, 0, record)
             if outcome.status:
                 self._context.report(
                     f"{self._label()}: could not subscribe to trap {trap} at the SA"
-                    f" (LID {self._link.sm_lid}): {outcome.cause}; will try again"
+                    f" (LID {self._channel.sm_lid}): {outcome.reason}; will try again"
                 )
                 return False
         if self._has_subscribed:

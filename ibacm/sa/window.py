@@ -10,7 +10,7 @@ from ..context import Context
 
 WIDEST = 64
 _SLACK = 0.005  # scheduling noise, which says nothing about the SA's load
-_LEAST_PATIENCE = 0.1
+_LEAST_SLOT_SECONDS = 0.1
 _MEMORY = 10.0
 
 
@@ -23,8 +23,6 @@ class Window:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._in_flight = 0
-        self._waiting = trio.lowlevel.ParkingLot()
         self.start_over()
 
     def start_over(self) -> None:
@@ -41,30 +39,17 @@ class Window:
     def size(self) -> int:
         return self._context.options.sa_depth or int(self._size)
 
-    def patience(self, timeout: float) -> float:
-        """How long an unanswered query keeps its place, so that a lost one stalls nobody."""
+    def slot_seconds(self, timeout: float) -> float:
+        """How long an unanswered query keeps its slot, so that a lost one stalls nobody."""
         if self._context.options.sa_depth:
             return timeout
-        return min(timeout, max(_LEAST_PATIENCE, 4 * self._usual) * (1 << self._silences))
+        return min(timeout, max(_LEAST_SLOT_SECONDS, 4 * self._usual) * (1 << self._silences))
 
-    def take_if_free(self) -> bool:
+    def start_over_if_idle(self) -> None:
         if trio.current_time() - self._timed_at > _MEMORY and not self._silences:
             self.start_over()
-        is_free = self._in_flight < self.size and not self._waiting
-        self._in_flight += is_free
-        return is_free
 
-    async def acquire(self) -> None:
-        if not self.take_if_free():
-            await self._waiting.park()
-
-    def release(self) -> None:
-        self._in_flight -= 1
-        while self._waiting and self._in_flight < self.size:
-            self._in_flight += 1
-            self._waiting.unpark()
-
-    def note_reply(self, seconds: float | None) -> None:
+    def note_reply(self, seconds: float | None, *, has_backlog: bool) -> None:
         self._silences = 0
         if seconds is None:
             return
@@ -73,12 +58,12 @@ class Window:
         self._usual += (seconds - self._usual) / 4
         if seconds > 2 * self._quickest + _SLACK:
             self._size = self._doubles_below = max(1, self._size - 1 / self._size)
-        elif self._waiting:
+        elif has_backlog:
             step = 1 if self._size < self._doubles_below else 1 / self._size
             self._size = min(WIDEST, self._size + step)
 
     def note_trouble(self, sent_at: float, *, silent: bool) -> None:
-        """Queries that were in flight together count as one piece of news."""
+        """Queries that were in flight together halve the window only once."""
         if sent_at >= self._halved_at:
             self._halved_at = trio.current_time()
             self._size = self._doubles_below = max(1, self._size / 2)

@@ -125,7 +125,7 @@ def query_reply(request: bytes, resolver: Resolver, node_query: NodeQuery) -> by
         return reply_to(request, *_counters(header, wire.entries(request), order, resolver))
     if header.version == wire.VERSION and opcode == Opcode.EP_QUERY:
         number, port = header.data[:2]
-        endpoints = [each for each in resolver.endpoints if port in (0, each.place.port)]
+        endpoints = [each for each in resolver.endpoints if port in (0, each.info.port)]
         if not 1 <= number <= len(endpoints):
             return reply_to(request, Status.EINVAL, bytes([number]))
         body = _describe(endpoints[number - 1])
@@ -140,7 +140,7 @@ def _counters(
     header: Header, entries: Sequence[Entry], order: ByteOrder, resolver: Resolver
 ) -> tuple[Status, bytes, bytes]:
     number = header.data[1]
-    tally = resolver.context.totals
+    counters = resolver.context.totals
     if entries[0].flags & wire.SOURCE if entries else number:
         endpoint = None
         if number:
@@ -151,16 +151,16 @@ def _counters(
             endpoint = resolver.owner_of(Address.from_wire(entries[0].type, entries[0].data))
         if endpoint is None:
             return Status.ESRCADDR, header.data[:2], b""
-        tally = endpoint.place.tally
-    counters = tally.read()
-    return Status.SUCCESS, bytes([len(counters), number]), wire.COUNTERS[order].pack(*counters)
+        counters = endpoint.info.counters
+    values = counters.read()
+    return Status.SUCCESS, bytes([len(values), number]), wire.COUNTERS[order].pack(*values)
 
 
 def _describe(endpoint: Endpoint) -> bytes:
-    place = endpoint.place
+    info = endpoint.info
     texts = list(endpoint.addresses.values())[:_MOST_ADDRESSES]
     header = wire.EndpointHeader(
-        place.device.guid, place.port, place.device.port_count, place.pkey, len(texts), PROVIDER
+        info.device.guid, info.port, info.device.port_count, info.pkey, len(texts), PROVIDER
     )
     fields = (text.encode("utf-8", "surrogateescape")[:ADDRESS_SIZE] for text in texts)
     return wire.ENDPOINT_HEADER.encode(header) + b"".join(

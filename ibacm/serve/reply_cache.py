@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from libacm.wire import ENTRY, HEADER
 
-from ..resolve.destination import Destination
+from ..cache.answers import CachedPath
 
 _PATH_END = HEADER.size + ENTRY.size
 _LONGEST_REQUEST = HEADER.size + 3 * ENTRY.size  # librdmacm's: source, destination and a hint
@@ -20,7 +20,7 @@ class ReplyCache:
         self._limit = limit
         # By the request's bytes after its tid: the entry, the request's bytes before the tid, and
         # the reply's before and after it.
-        self._replies: dict[bytes, tuple[Destination, bytes, tuple[bytes, bytes], bytes]] = {}
+        self._replies: dict[bytes, tuple[CachedPath, bytes, tuple[bytes, bytes], bytes]] = {}
         self._starts: dict[bytes, bytes] = {}  # so that equal ones are one object
         self._routed: set[bytes] = set()
         self.generation = 0
@@ -35,11 +35,11 @@ class ReplyCache:
             cached, start, around_tid, path = found
             if now < cached.good_until and request[:8] == start and path is cached.path:
                 cached.hits += 1
-                cached.tally.repeats += 1
+                cached.counters.repeats += 1
                 return request[8:16].join(around_tid)
         return None
 
-    def remember(self, request: bytes, reply: bytes, cached: Destination) -> None:
+    def remember(self, request: bytes, reply: bytes, cached: CachedPath) -> None:
         if len(request) > _LONGEST_REQUEST:
             return
         if max(len(self._replies), len(self._starts)) >= self._limit:

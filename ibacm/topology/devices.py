@@ -25,11 +25,12 @@ from ..fabric.interface import (
     PortState,
 )
 from ..host import InterfaceAddress
-from ..retry import Signal, back_off
+from ..retry import back_off
+from ..waiting import Signal
 from .endpoint import Endpoint
 from .port import Addresses, Port
 
-_JOIN_PATIENCE = 1.0
+_JOIN_TIMEOUT = 1.0
 
 
 @attrs.define(eq=False)
@@ -107,7 +108,7 @@ class Devices:
         raise AssertionError("unreachable")
 
     async def _report_settled(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.move_on_after(_JOIN_PATIENCE):
+        with trio.move_on_after(_JOIN_TIMEOUT):
             for endpoint in self.endpoints:
                 await endpoint.groups.tried.wait()
         for port in self.ports:

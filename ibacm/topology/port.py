@@ -10,16 +10,17 @@ import trio
 
 from libacm.addresses import Address, Gid
 
+from ..cache.keys import Key
 from ..context import Context
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FULL_MEMBER, PARTITION_MASK, Device, PortState
 from ..mad.sa import Attribute, Method, SaMad
-from ..resolve.preload import Preloader
-from ..retry import Signal
 from ..sa.channel import SaChannel
 from ..sa.client import SaClient
 from ..sa.notices import Notices
+from ..waiting import Signal
 from .endpoint import Endpoint
+from .preloader import Preloader
 
 # The addresses of each partition, by the low 15 bits of its P_Key.
 Addresses = Mapping[int, Mapping[Address, str]]
@@ -32,16 +33,22 @@ class Port:
         self.device_name = device_name
         self.number = number
         self.state = PortState(active=False)
-        self.link = SaChannel(context, device, number, self.__str__)
-        self.sa = SaClient(context, self.link)
+        self.sa_channel = SaChannel(context, device, number, self.__str__)
+        self.sa = SaClient(context, self.sa_channel)
         self._notices = Notices(
-            context, self.link, self.sa, self.__str__, self._came_or_went, self._missed_notices
+            context,
+            self.sa_channel,
+            self.sa,
+            self.__str__,
+            self._came_or_went,
+            self._missed_notices,
         )
         self._endpoints: dict[int, Endpoint] = {}
         self._unstarted: list[Endpoint] = []
         self._endpoint_added = Signal()
         self._first_lid = 0
         self._event_at = -math.inf
+        self.events = 0
         self.preloader = Preloader(context)
 
     def __str__(self) -> str:
@@ -57,6 +64,7 @@ class Port:
     def take_event(self, state: PortState) -> None:
         """Whatever happened, this is how the port is now. `arrange` must follow."""
         self._event_at = trio.current_time()
+        self.events += 1
         self.take_state(state)
 
     def take_state(self, state: PortState) -> None:
@@ -74,16 +82,15 @@ class Port:
         # Every cached path holds our LID and GID.
         if (state.active, state.lid, state.lmc, state.gid) != (True, old.lid, old.lmc, old.gid):
             self._close_endpoints()
-        self.link.follow(state)
+        self.sa_channel.follow(state)
         self.sa.restart()
         self._notices.renew()
         for partition, endpoint in list(self._endpoints.items()):
-            if self._membership(partition) != (endpoint.place.pkey, endpoint.place.pkey_index):
+            if self._membership(partition) != (endpoint.info.pkey, endpoint.info.pkey_index):
                 self._close(partition)
                 continue
-            endpoint.place.state, endpoint.place.event_at = state, self._event_at
-            endpoint.rebuild_loopback()
-            endpoint.suspect_all()
+            endpoint.info.state, endpoint.info.event_at = state, self._event_at
+            endpoint.port_event()
 
     def arrange(self, addresses: Addresses) -> bool:
         """Have an endpoint for each partition that has addresses. Whether anything changed."""
@@ -98,7 +105,7 @@ class Port:
         changed = bool(gone)
         for partition, found in wanted.items():
             endpoint = self._endpoints.get(partition) or self._open(partition)
-            endpoint.place.device_name = self.device_name
+            endpoint.info.device_name = self.device_name
             changed |= endpoint.set_addresses(found)
         return changed
 
@@ -115,7 +122,9 @@ class Port:
         await self._endpoint_added.wait()
         async with trio.open_nursery() as nursery:
             notices = self._notices
-            nursery.start_soon(self.link.run, notices.renew, self._hear_sa, notices.unsubscribe)
+            nursery.start_soon(
+                self.sa_channel.run, notices.renew, self._hear_sa, notices.unsubscribe
+            )
             nursery.start_soon(self.sa.run)
             nursery.start_soon(self.preloader.run)
             if self._context.options.sa_notices:
@@ -137,8 +146,8 @@ class Port:
     def _open(self, partition: int) -> Endpoint:
         membership, state = self._membership(partition), self.state
         assert membership
-        tally = self._context.totals.part((state.gid.packed[8:], self.number, partition))
-        place = EndpointInfo(
+        counters = self._context.totals.part((state.gid.packed[8:], self.number, partition))
+        info = EndpointInfo(
             self._context,
             self._device,
             self.device_name,
@@ -146,12 +155,12 @@ class Port:
             *membership,
             state,
             self.sa,
-            tally,
+            counters,
             self._event_at,
         )
-        endpoint = Endpoint(place, state.lid != self._first_lid, self._heard, self._routed)
+        endpoint = Endpoint(info, state.lid != self._first_lid, self._share_location)
         self._endpoints[partition] = endpoint
-        self._context.log.info("%s: endpoint is up", place)
+        self._context.log.info("%s: endpoint is up", info)
         self._unstarted.append(endpoint)
         self._endpoint_added.set()
         self.preloader.load(endpoint)
@@ -163,30 +172,26 @@ class Port:
 
     def _close(self, partition: int) -> None:
         endpoint = self._endpoints.pop(partition)
-        self._context.log.info("%s: endpoint is down", endpoint.place)
+        self._context.log.info("%s: endpoint is down", endpoint.info)
         endpoint.close()
 
     # News of other ports holds in every partition.
 
-    def _heard(self, by: Endpoint, gid: Gid, lid: int) -> None:
+    def _share_location(self, by: Endpoint, gid: bytes, lid: int) -> None:
         for endpoint in self._endpoints.values():
             if endpoint is not by:
-                endpoint.cache.heard_from(gid, lid)
-
-    def _routed(self, gid: Gid, lid: int) -> None:
-        for endpoint in self._endpoints.values():
-            endpoint.cache.seen_by_sa(gid, lid)
+                endpoint.cache.locate(gid, lid)
 
     def _came_or_went(self, gid: Gid, came: bool) -> None:
         for endpoint in self._endpoints.values():
             if gid != self.state.gid:
-                endpoint.lookups.port_came_or_went(gid)
+                endpoint.cache.deny(Key.for_gid(gid.packed), is_check=False)
             if came:  # we cannot tell which names or which LID it has
-                endpoint.cache.void_failures()
+                endpoint.cache.failures.clear()
 
     def _missed_notices(self) -> None:
         for endpoint in self._endpoints.values():
-            endpoint.lookups.suspect_all()
+            endpoint.lookups.port_event()
 
     async def _hear_sa(self, mad: SaMad) -> None:
         if (mad.method, mad.attribute) == (Method.REPORT, Attribute.NOTICE):

@@ -151,11 +151,13 @@ class Lab:
         """Like `start_ours`, for the C daemon."""
         return self._restart(host, [C_IBACM], options, addresses, groups)
 
-    def start_ours(self, host, options="", addresses="", groups=None, wrapper=()):
+    def start_ours(self, host, options="", addresses="", groups=None, wrapper=(), announce=False):
         """End the host's programs, start our daemon, and return its PID once it serves.
 
         It also waits for `groups` joins: by default, one for each partition with an address.
+        Announcements come at random times and fill peers' caches, so they are off unless wanted.
         """
+        options += "" if announce or "announce" in options else "\nannounce no\n"
         return self._restart(host, [*wrapper, OUR_IBACM], options, addresses, groups)
 
     def _restart(self, host, command, options, addresses, groups):

@@ -92,7 +92,7 @@ def test_notices_tell_of_a_peer_that_goes_and_comes(lab, transport):
     wait_for(lambda: subscriptions(wire) == {(GID_CAME, 0), (GID_WENT, 0)}, what="its leave")
 
 
-def test_by_default_nothing_is_subscribed_to_or_announced(lab):
+def test_without_the_options_nothing_is_subscribed_to_or_announced(lab):
     wire = Wire(lab)
     lab.start_ours("host1")
     resolve(lab, "host1", Lid(12))

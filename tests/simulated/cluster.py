@@ -12,6 +12,7 @@ from random import Random
 import attrs
 import trio
 
+from ibacm.admin.entries import entry_of, keys_of
 from ibacm.config.addresses import AddressLine
 from ibacm.config.load import Config
 from ibacm.config.options import Options
@@ -117,7 +118,7 @@ class Node:
     async def start(self, *, addresses=True, hosts=(), limits=None, sockets=None, **options):
         """`addresses` are address lines, None for no file, or True for the machine's own."""
         lines = self.machine.address_lines if addresses is True else addresses
-        config = Config(Options(**options), lines, packed_hosts(hosts))
+        config = Config(Options(**{**self.cluster.options, **options}), lines, packed_hosts(hosts))
         random = Random(self.cluster.subnet.random.random())
         machine = self.machine
         self.daemon = Daemon(
@@ -169,6 +170,16 @@ class Node:
     async def status(self, destination, source=None, **flags):
         return (await self.ask(destination, source, **flags)).status
 
+    def states(self):
+        """As `acme cache list` shows the first endpoint, without its own addresses."""
+        endpoint, now = self.endpoints[0], trio.current_time()
+        found = filter(None, (entry_of(endpoint, key, now) for key in keys_of(endpoint)))
+        return {
+            str(entry.key.address): entry.condition.name
+            for entry in found
+            if entry.key.address not in endpoint.addresses
+        }
+
     def sent(self):
         return [packet for packet in self.cluster.packets if packet.source is self.port]
 
@@ -195,6 +206,7 @@ class Cluster:
     nursery: trio.Nursery
     nodes: list = attrs.Factory(list)
     packets: list = attrs.Factory(list)  # all that were sent, lost ones too
+    options: dict = attrs.Factory(dict)  # for each daemon, unless it is given others
     lose: object = None  # a function that picks packets to lose
 
     def add(self, pkeys=(0xFFFF,)):

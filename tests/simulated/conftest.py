@@ -9,4 +9,5 @@ async def cluster():
     """An empty simulated subnet. pytest-trio uses virtual time only if the test itself asks."""
     assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock)
     async with open_cluster() as opened:
+        opened.options["announce"] = False  # so that lookups by name start cold
         yield opened

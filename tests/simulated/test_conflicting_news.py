@@ -123,7 +123,7 @@ async def test_a_reply_for_the_old_gid_is_not_filed_under_the_new(autojump_clock
     await trio.sleep(0.1)
     await host1.path(VIP)
     host1.machine.neighbours[ip] = host3.gid
-    await trio.sleep(1)
+    await trio.sleep(61)
     pending = host1.ask(VIP)
     await trio.sleep(0.1)
     cluster.subnet.sa.is_running = True

@@ -26,12 +26,12 @@ def request_from(source, destination="nobody"):
 
 
 async def hear(node, payload, gid=STRANGER, lid=50):
-    node.endpoints[0].place.outlet.channel.deliver(Datagram(payload, lid, 72, gid))
+    node.endpoints[0].info.sender.channel.deliver(Datagram(payload, lid, 72, gid))
     await trio.sleep(0.001)
 
 
 def cached(node):
-    return {str(entry.address) for entry in node.endpoints[0].cache if not entry.is_local}
+    return set(node.states())
 
 
 def tamper_with_path_replies(cluster, change):
@@ -64,19 +64,35 @@ async def test_live_names_resolve_during_and_after_a_flood_of_absent_ones(autoju
     for each in flood:
         await each
     assert {each.status for each in flood} == {Status.ENOMEM, Status.ETIMEDOUT}
-    assert max(each.seconds for each in flood) < 30
+    assert max(each.seconds for each in flood) < 15
     await trio.sleep(10)
     await host1.path("host3")
     assert cached(host1) == {"host2", "host3"}
 
 
-async def test_a_long_line_of_live_names_is_never_cut_short(autojump_clock, cluster):
-    names = [f"live{number}" for number in range(1500)]
+@pytest.mark.parametrize(("delay", "all_fit"), [(0.001, True), (0.01, False)])
+async def test_a_queue_is_cut_at_once_to_what_the_time_outs_allow(
+    autojump_clock, cluster, delay, all_fit
+):
+    names = [f"live{number}" for number in range(2000)]
     host1 = await cluster.add().start()
     await cluster.add().start(addresses=named(*names))
-    cluster.subnet.delay = lambda: 0.01
-    requests = [host1.ask(name) for name in names]
-    assert {(await each).path.dlid for each in requests} == {12}
+    cluster.subnet.delay = lambda: delay
+    requests = [await each for each in [host1.ask(name) for name in names]]
+    refused = [each for each in requests if each.status]
+    assert max(each.seconds for each in requests) < 3 * 3.024 + 0.5
+    assert all(each.status == Status.ENOMEM for each in refused)
+    assert sum(each.seconds > 0.5 for each in refused) < 50
+    assert len(refused) == (0 if all_fit else pytest.approx(2000 - 940, abs=50))
+
+
+async def test_a_queue_for_a_slow_sa_is_cut_likewise(autojump_clock, cluster):
+    (host1,) = await cluster.start_hosts(1)
+    cluster.subnet.sa.seconds_per_query = 0.01
+    requests = [await each for each in [host1.ask(lid) for lid in range(100, 5100)]]
+    refused = [each for each in requests if each.status == Status.ENOMEM]
+    assert len(refused) > 4000 and max(each.seconds for each in requests) < 7
+    assert sum(each.seconds < 0.5 for each in refused) > 0.95 * len(refused)
 
 
 async def test_a_failure_is_remembered_and_counted_without_a_query(autojump_clock, cluster):
@@ -282,27 +298,49 @@ async def test_broken_queue_pairs_are_replaced(autojump_clock, cluster):
     assert len(host1.port.channels) == 2
 
 
-async def test_overheard_entries_go_first_and_displace_no_others(autojump_clock, cluster):
-    host1 = await cluster.add().start(limits=Limits(entries=8))
-    peers = [cluster.add() for _ in range(6)]
-    await host1.path(peers[0].lid)
+async def test_overheard_addresses_displace_none_that_a_client_uses(autojump_clock, cluster):
+    host1 = await cluster.add().start(limits=Limits(entries=3))
+    await cluster.start_hosts(4)
+    await host1.path("host2")
     for number in range(20):
         await hear(host1, request_from(f"heard{number}"))
-    assert cached(host1) == {"12", "heard16", "heard17", "heard18", "heard19"}
-    for peer in peers[1:5]:
-        await host1.path(peer.lid)
-    await hear(host1, request_from("late"))
-    assert cached(host1) == {"12", "13", "14", "15", "16"}
-    assert await host1.status(17, remote=True) == Status.ENOMEM
-    await host1.path(17)
-    assert cached(host1) == {"13", "14", "15", "16", "17"}
+    assert cached(host1) == {"host2", "heard17", "heard18", "heard19"}
+    for name in "host3", "host4", "host5":
+        await host1.path(name)
+    assert "host2" not in cached(host1) and {"host3", "host4", "host5"} < cached(host1)
 
 
-async def test_a_cache_full_of_lookups_refuses_at_once(autojump_clock, cluster):
-    (host1,) = await cluster.start_hosts(1, limits=Limits(entries=5))
+async def test_an_evicted_address_is_not_repeated_from_the_reply_cache(autojump_clock, cluster):
+    host1 = await cluster.add().start(limits=Limits(entries=1))
+    await cluster.start_hosts(2)
+    (first,) = (await host1.ask("host2")).answers
+    assert first.cached.good_until > trio.current_time()
+    await host1.path("host3")
+    assert first.cached.good_until < trio.current_time()
+
+
+async def test_with_too_many_lookups_a_new_one_is_refused_at_once(autojump_clock, cluster):
+    (host1,) = await cluster.start_hosts(1, limits=Limits(lookups=2))
     assert [host1.ask(name).answers for name in ("a", "b")] == [[], []]
     assert host1.ask("c").status == Status.ENOMEM
     assert host1.ask("host1").status == 0
+
+
+async def test_a_silent_sa_is_not_blamed_on_the_peer(autojump_clock, cluster):
+    host1, _ = await cluster.start_hosts(2)
+    cluster.subnet.sa.is_running = False
+    assert await host1.status("host2") == Status.ETIMEDOUT
+    (line,) = host1.log.lines("cannot resolve")
+    assert "subnet manager is probably down" in line and "peer is probably" not in line
+
+
+async def test_a_flood_of_one_failure_leaves_the_others_in_the_status(autojump_clock, cluster):
+    (host1,) = await cluster.start_hosts(1)
+    await host1.ask("dead")
+    for lid in range(100, 200):
+        await host1.ask(lid)
+    errors = [message for _, message in host1.statistics.last_errors]
+    assert len(errors) == 10 and "dead" in errors[0] and "LID 199" in errors[-1]
 
 
 async def test_remote_clients_have_their_own_share_of_lookups(autojump_clock, cluster):

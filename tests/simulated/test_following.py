@@ -6,6 +6,7 @@ import attrs
 import pytest
 import trio
 
+from ibacm.config.options import Options
 from ibacm.host import InterfaceAddress
 from ibacm.mad.sa import Attribute, Method
 from libacm.addresses import Address, Gid
@@ -178,7 +179,7 @@ async def test_our_cable_is_pulled_and_returns(autojump_clock, cluster):
     host1.change(active=True)
     await trio.sleep(1)
     assert await lids(host1) == {12}
-    assert host1.endpoints[0].place.tally.read().route_query == counted + len(FORMS)
+    assert host1.endpoints[0].info.counters.read().route_query == counted + 1
 
 
 async def test_a_route_that_the_sa_denies_is_gone_under_every_name(autojump_clock, cluster):
@@ -218,7 +219,7 @@ async def test_a_peers_daemon_restarts(autojump_clock, cluster):
     await host2.stop()
     await host2.start()
     assert (await host2.ask("host1")).seconds < 0.1
-    assert len(host1.path_queries()) == 2
+    assert len(host1.path_queries()) == 1  # or upgrading a fleet would cost N squared queries
 
 
 @pytest.mark.parametrize("route_prot", ["sa", "acm"])
@@ -248,27 +249,72 @@ async def test_a_replaced_adapter_is_found_when_the_sa_denies_the_old_one(autoju
     assert (await host1.path("host2")).dgid == "fe80::99"
 
 
-async def test_a_peer_whose_daemon_has_stopped_keeps_its_confirmed_route(autojump_clock, cluster):
-    host1, host2 = await cluster.start_hosts(2)
+@pytest.mark.parametrize("serve_stale", [True, False])
+async def test_a_name_whose_owner_is_silent_stays_suspect(autojump_clock, cluster, serve_stale):
+    host1, host2 = await cluster.start_hosts(2, serve_stale=serve_stale)
     await host1.path("host2")
     await host2.stop()
     host1.change()
     await trio.sleep(1)
-    assert (await host1.ask("host2")).seconds == pytest.approx(0.2)
-    await trio.sleep(60)
-    assert host1.ask("host2").path.dlid == 12
-    assert host1.statistics.stale_answers == 0
+    for _ in range(2):
+        answer = await host1.ask("host2")
+        if serve_stale:
+            assert (answer.path.dlid, answer.seconds) == (12, pytest.approx(0.2))
+        else:
+            assert answer.status == Status.ETIMEDOUT
+        await trio.sleep(60)
+    assert host1.states() == {"host2": "SUSPECT"}
+    assert host1.statistics.stale_answers == 2 * serve_stale
 
 
-async def test_announcements_are_paced_and_off_by_default(autojump_clock, cluster):
-    quiet = await cluster.add().start()
-    first, second = await cluster.start_hosts(2, announce=True)
+async def test_announcements_are_paced_and_on_by_default(autojump_clock, cluster):
+    quiet = await cluster.add().start(announce=False)
+    first, second = await cluster.start_hosts(2, announce=Options().announce)
     await trio.sleep(5)
     assert quiet.address_requests() == []
     times = [packet.time for packet in first.address_requests()]
-    assert len(times) == 3 and times[1] - times[0] >= 0.05
+    assert len(times) == 3 and times[1] - times[0] == pytest.approx(0.01)
     assert times[0] != second.address_requests()[0].time
     assert cluster.subnet.sa.path_queries == 0 and not first.statistics.drops
+
+
+@pytest.mark.parametrize("keeper", [0, 1])
+async def test_two_owners_of_a_name_say_so_until_one_gives_it_up(autojump_clock, cluster, keeper):
+    host1, owners = await cluster.add().start(), []
+    for name in "ab":
+        owners.append(await cluster.add().start(addresses=named(name, "db"), announce=True))
+        await trio.sleep(600)
+    for owner, other in owners, owners[::-1]:
+        assert owner.endpoints[0].conflicts == {Address.of("db"): other.gid}
+        assert len(owner.log.lines(f"{other.gid} (LID {other.lid}) has our address db")) == 1
+    await owners[1 - keeper].reload(addresses=named("c"))
+    await trio.sleep(35)
+    assert [each.endpoints[0].conflicts for each in owners] == [{}, {}]
+    assert (await host1.path("db")).dlid == owners[keeper].lid
+    await trio.sleep(5)
+    assert trio.lowlevel.current_statistics().seconds_to_next_deadline == float("inf")
+
+
+async def test_a_recheck_finds_a_name_that_has_moved_unannounced(autojump_clock, cluster):
+    host1 = await cluster.add().start()
+    host2 = await cluster.add().start(addresses=named("host2", "db"))
+    await host1.path("db")
+    await host2.reload(addresses=named("host2"))
+    assert await host1.status("db", recheck=True) == Status.ETIMEDOUT
+    assert host1.ask("db").path.dlid == 12
+    await cluster.add().start(addresses=named("host3", "db"))
+    (answer,) = (await host1.ask("db", recheck=True)).answers
+    assert answer.cached is None and host1.ask("db").path.dlid == 13
+
+
+async def test_only_a_query_for_the_cached_path_can_drop_it(autojump_clock, cluster):
+    host1, host2 = await cluster.start_hosts(2)
+    path = await host1.path("host2")
+    assert await host1.status(attrs.evolve(path, dlid=77), query_sa=True) == Status.ENODATA
+    assert host1.ask("host2").path == path
+    host2.change(active=False)
+    assert await host1.status(path, query_sa=True) == Status.ENODATA
+    assert [await host1.status(form) for form in ("host2", 12)] == [Status.ENODATA] * 2
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
@@ -360,7 +406,7 @@ class TestServeStale:
 
     async def test_a_storm_of_events_keeps_nobody_waiting(self, autojump_clock, cluster):
         host1, _ = await self.silence_the_sa(cluster)
-        stale, cold = host1.ask(GID2), host1.ask(12)
+        stale, cold = host1.ask(GID2), host1.ask(13)
         for _ in range(600):
             host1.change()
             await trio.sleep(0.05)

@@ -20,7 +20,7 @@ def add_device(node, name, *lids, guid=0x77, pkeys=(0xFFFF,)):
 
 
 def places(node):
-    return [(each.place.device_name, each.place.port, each.place.pkey) for each in node.endpoints]
+    return [(each.info.device_name, each.info.port, each.info.pkey) for each in node.endpoints]
 
 
 def addresses(node):
@@ -61,7 +61,7 @@ async def test_limited_and_full_membership_are_one_partition(autojump_clock, clu
     assert (await host1.path("b", "a")).pkey == 0x02B4
     for pkey in 0x02B4, 0x82B4:
         assert (await host1.path(PathRecord(dlid=12, pkey=pkey))).pkey == 0x02B4
-    assert host1.counters.route_query == 2
+    assert host1.counters.route_query == 1
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ async def test_with_an_lmc_each_source_lid_has_its_own_path(autojump_clock, clus
         path = await host1.path(PathRecord(dlid=dlid, slid=slid))
         assert (path.slid, path.dlid) == (slid, dlid)
         await host2.path("host1")
-    assert len(host1.path_queries()) == 3 + 1
+    assert len(host1.path_queries()) == 3
     assert await host1.status(PathRecord(dlid=32, slid=20)) == Status.ESRCADDR
 
 
@@ -246,7 +246,7 @@ async def test_a_fault_on_one_port_stays_there(autojump_clock, cluster):
     await cluster.add().start()
     await host1.path("host2", "b")
     waiting = host1.ask("dead", "a")
-    host1.endpoints[1].place.outlet.channel.deliver("not a datagram")
+    host1.endpoints[1].info.sender.channel.deliver("not a datagram")
     await trio.sleep(1)
     assert waiting.status == Status.ENOTCONN
     assert host1.ask("host2", "b").path.slid == 21

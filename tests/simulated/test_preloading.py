@@ -2,13 +2,13 @@
 
 import gc
 import os
+import weakref
 
 import attrs
 import pytest
 import trio
 
-from ibacm.resolve.destination import Destination
-from libacm.addresses import Gid
+from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
 from tests.simulated.cluster import is_address_request, named
@@ -214,8 +214,8 @@ async def test_where_the_route_file_differs_from_the_sa_that_is_asked_again(
 async def test_preloaded_entries_do_not_expire_together(autojump_clock, cluster):
     hosts = {f"node{number}": GID2 for number in range(200)}
     host1 = await cluster.add().start(hosts=hosts, addr_timeout=100)
-    entries = [entry for entry in host1.endpoints[0].cache if not entry.is_local]
-    minutes = [int(entry.address_expires // 60) for entry in entries]
+    addresses = host1.endpoints[0].cache.addresses
+    minutes = [int(addresses.get(Address.of(name).key).expires // 60) for name in hosts]
     assert 75 <= min(minutes) < 78 and 97 < max(minutes) <= 100
     assert max(map(minutes.count, minutes)) < 20
 
@@ -262,15 +262,12 @@ async def test_a_reopened_device_does_not_trust_the_old_file(
 async def test_a_lost_endpoints_entries_are_freed_without_the_garbage_collector(
     autojump_clock, host1
 ):
-    def entries():
-        return sum(isinstance(each, Destination) for each in gc.get_objects())
-
-    gc.collect()
     gc.disable()
     try:
-        before, cached = entries(), len(host1.endpoints[0].cache)
+        cache = host1.endpoints[0].cache
+        tables = [weakref.ref(each) for each in (cache.addresses, cache.routes, cache.paths)]
         host1.change(active=False)
         await trio.sleep(1)
-        assert before - entries() == cached > 0
+        assert [each() for each in tables] == [None] * 3
     finally:
         gc.enable()

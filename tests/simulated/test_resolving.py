@@ -9,18 +9,16 @@ from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import MC_MEMBER_RECORD, Attribute
 from ibacm.peers.client import PACE
-from ibacm.resolve.destination import State
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import is_address_request
+from tests.simulated.cluster import is_address_request, named
 
 GID2 = Gid("fe80::200:0:0:201")
 
 
 def state_of(node, destination):
-    entry = node.endpoints[0].cache.get(Address.of(destination).key)
-    return entry.state if entry else None
+    return node.states().get(str(destination))
 
 
 @pytest.mark.parametrize("destination", ["host2", "HOST2", "192.0.2.2", "2001:db8::2", 12, GID2])
@@ -43,7 +41,7 @@ async def test_an_entry_passes_through_the_states(autojump_clock, cluster):
         await trio.sleep(0.0005)
     seen.append(state_of(host1, "host2"))
     states = [state for state, _ in itertools.groupby(seen)]
-    assert states == [State.QUERY_ADDR, State.QUERY_ROUTE, State.READY]
+    assert states == ["QUERY_ADDR", "QUERY_ROUTE", "READY"]
 
 
 async def test_any_number_of_requests_share_one_lookup(autojump_clock, cluster):
@@ -54,10 +52,46 @@ async def test_any_number_of_requests_share_one_lookup(autojump_clock, cluster):
     assert host1.counters == Counters(0, 1000, 0, 1, 0, 1, 0)
 
 
+@pytest.mark.parametrize("first", ["host2", "192.0.2.2", 12, GID2])
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_a_peer_costs_one_query_however_it_is_asked_for(
+    autojump_clock, cluster, first, at_once
+):
+    names = [f"alias{number}" for number in range(20)]
+    host1 = await cluster.add().start()
+    host2 = cluster.add()
+    await host2.start(addresses=host2.machine.address_lines + named(*names))
+    requests = []
+    for form in [first, GID2, 12, "192.0.2.2", *names]:
+        requests.append(host1.ask(form))
+        if not at_once:
+            await requests[-1]
+    assert len({(await each).path for each in requests}) == 1
+    assert len(host1.path_queries()) == host1.counters.route_query == 1
+    assert at_once or host1.counters.route_cache == len(requests) - 1
+
+
+async def test_a_lid_whose_port_is_known_is_asked_for_by_gid(autojump_clock, cluster):
+    host1, host2, _ = await cluster.start_hosts(3)
+    await host2.path("host3")
+    assert (await host1.path(12)).dgid == GID2
+    assert [(query.dgid, query.dlid) for query in host1.path_queries()] == [(GID2, 0)]
+
+
+async def test_functions_that_share_a_lid_settle_down(autojump_clock, cluster):
+    host1, host2 = await cluster.start_hosts(2)
+    gids = GID2, Gid("fe80::71"), Gid("fe80::72")
+    host2.change(gids=gids)
+    for _ in range(4):
+        cluster.packets.clear()
+        assert [(await host1.path(form)).dgid for form in (*gids, 12)] == [*gids, GID2]
+    assert host1.path_queries() == []
+
+
 async def test_an_overheard_address_needs_only_a_route(autojump_clock, cluster):
     host1, host2, host3 = await cluster.start_hosts(3)
     await host1.path("host2")
-    assert state_of(host3, "host1") is State.ADDR_RESOLVED
+    assert state_of(host3, "host1") == "ADDR_RESOLVED"
     assert host3.path_queries() == []
     assert (await host3.path("host1")).dlid == 11
     assert host3.counters == Counters(0, 1, 0, 0, 1, 1, 0)
@@ -86,10 +120,11 @@ async def test_the_owner_answers_along_its_own_route(autojump_clock, cluster):
 
 async def test_nodelay_misses_at_once_and_hits_later(autojump_clock, cluster):
     host1, _ = await cluster.start_hosts(2)
-    for destination in "host2", 12:
+    cluster.add()
+    for destination, lid in ("host2", 12), (13, 13):
         assert host1.ask(destination, nodelay=True).status == Status.ENODATA
         await trio.sleep(1)
-        assert host1.ask(destination, nodelay=True).path.dlid == 12
+        assert host1.ask(destination, nodelay=True).path.dlid == lid
     assert host1.counters == Counters(0, 4, 2, 1, 0, 2, 2)
 
 
@@ -102,7 +137,7 @@ async def test_query_sa_skips_the_cache_both_ways(autojump_clock, cluster):
     assert await host1.status(99, query_sa=True) == Status.ENODATA
     assert all(query.pkey == 0xFFFF and query.slid == 11 for query in host1.path_queries())
     assert host1.counters == Counters(0, 4, 0, 0, 0, 4, 0)
-    assert host1.endpoints[0].place.tally.read() == Counters(1, 1, 0, 0, 0, 4, 0)
+    assert host1.endpoints[0].info.counters.read() == Counters(1, 1, 0, 0, 0, 4, 0)
 
 
 async def test_a_lid_with_another_ports_gid_is_no_path_and_harms_nobody(autojump_clock, cluster):
@@ -212,15 +247,15 @@ async def test_sa_depth_auto_widens_while_replies_are_prompt_and_halves_on_busy(
     cluster.subnet.delay = lambda: 0.001
     requests = [await each for each in [host1.ask(peer.lid) for peer in peers]]
     assert max(each.seconds for each in requests) < 200 * 0.002 / 8
-    window = host1.endpoints[0].place.sa.window
+    window = host1.endpoints[0].info.sa.window
     wide, sa = window.size, cluster.subnet.sa
     sa.queue_limit, sa.answers_busy_when_full = 0, True
-    host1.ask(peers[0].gid)
+    host1.ask(cluster.add().gid)
     await trio.sleep(0.003)
     assert window.size == wide // 2 > 1
     sa.queue_limit = 100
     await trio.sleep(60)
-    host1.ask(peers[1].gid)
+    host1.ask(cluster.add().gid)
     await trio.sleep(0.001)
     assert window.size == 1  # the next job starts as gently as the first
 
@@ -239,7 +274,7 @@ async def test_resolve_depth_paces_unanswered_requests(autojump_clock, cluster, 
 async def test_send_depth_caps_the_answers_in_flight(autojump_clock, cluster, depth):
     owner = await cluster.add().start(send_depth=depth)
     askers = await cluster.start_hosts(6)
-    channel = owner.endpoints[0].place.outlet.channel
+    channel = owner.endpoints[0].info.sender.channel
     send, in_flight, most = channel.send, [], 0
 
     async def send_slowly(target, payload):
@@ -261,7 +296,7 @@ async def test_recv_depth_bounds_what_waits_to_be_read(autojump_clock, cluster):
     await host2.path("host1")
     packet = next(filter(is_address_request, host2.sent()))
     assert packet.target.qpn == MULTICAST_QPN
-    channel = host1.endpoints[0].place.outlet.channel
+    channel = host1.endpoints[0].info.sender.channel
     for _ in range(10):
         channel.deliver(packet.datagram)
     await trio.sleep(1)

@@ -15,10 +15,10 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
+from ibacm.cache.keys import Key
 from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import SA_MAD, Attribute
-from ibacm.resolve.destination import PAST
 from libacm.addresses import Address
 from libacm.path import PATH_RECORD, PathRecord
 from tests.simulated.cluster import Pending, named, open_cluster
@@ -191,14 +191,7 @@ class World:
             context = node.daemon.context
             assert context.local_lookups.used == context.peer_lookups.used == 0
             for endpoint in node.endpoints:
-                assert len(endpoint.lookups) == len(endpoint.place.sa) == 0
-                endpoint.cache.sweep()
-                entries = list(endpoint.cache)
-                assert all(each.peer and not each.lookup for each in entries)
-                assert all(each.path or each.good_until == PAST for each in entries)
-                peers = endpoint.cache._peers._by_key.values()
-                linked = [each for peer in peers for each in peer.entries]
-                assert sorted(map(id, linked)) == sorted(map(id, entries))
+                assert len(endpoint.lookups.active) == len(endpoint.info.sa) == 0
 
 
 class Fabric(RuleBasedStateMachine):
@@ -369,9 +362,8 @@ class Fabric(RuleBasedStateMachine):
     def flush(self, host, name):
         def flush():
             for endpoint in self.nodes[host].endpoints if self.nodes[host].daemon else []:
-                entry = endpoint.cache.get(Address.of(name).key)
-                if entry and not entry.is_local:
-                    endpoint.lookups.flush(entry)
+                if Address.of(name) not in endpoint.addresses:
+                    endpoint.cache.flush(Key(Address.of(name).key), trio.current_time())
 
         self.step(flush)
 

@@ -181,7 +181,7 @@ async def test_without_cap_net_admin_it_does_not_listen(host1, host, log, caplog
 async def test_ipoib_addresses_are_found_and_followed(daemon, host1, host2):
     def ours():
         return {
-            (str(address), endpoint.place.pkey)
+            (str(address), endpoint.info.pkey)
             for endpoint in host1.endpoints
             for address in endpoint.addresses
             if address.is_ip

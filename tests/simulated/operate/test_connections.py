@@ -163,7 +163,7 @@ async def test_http(desk, mock_clock, request_, status, has_metrics):
 
 
 async def test_nothing_wakes_the_daemon_once_the_connections_have_closed(desk, mock_clock):
-    await desk.open()
+    await desk.open(announce=False)
     await desk.status()
     await desk.scrape()
     mock_clock.jump(1)  # what starting left behind

@@ -35,7 +35,7 @@ async def test_each_origin_is_named(desk, mock_clock):
 
 async def test_an_entry_has_its_age_and_hits_and_is_not_ready_once_expired(desk, mock_clock):
     host = await desk.open(route_timeout=1, addr_timeout=2)
-    await desk.cluster.add().start()
+    await desk.cluster.add().start(announce=False)
     for _ in range(3):
         await host.path("host2")
     await host.path(12)
@@ -82,24 +82,24 @@ async def test_lookups_under_way_show_and_a_flush_still_gets_them_answered(desk,
 
 
 @pytest.mark.parametrize(
-    ("flushed", "left"),
+    ("flushed", "counted", "left"),
     [
-        ((), set()),
-        (("HOST2",), {"192.0.2.2", "12", "host3"}),
-        (("192.0.2.2", "host3"), {"host2", "12"}),
-        ((12,), {"host3"}),
-        (("nobody", "host1"), {"host2", "192.0.2.2", "12", "host3"}),
+        ((), 5, set()),
+        (("HOST2",), 1, {"192.0.2.2", "12", "host3"}),
+        (("192.0.2.2", "host3"), 2, {"host2", "12"}),
+        ((12,), 4, {"host3"}),
+        (("nobody", "host1"), 0, {"host2", "192.0.2.2", "12", "host3"}),
     ],
 )
-async def test_a_flush_forgets_what_it_names(desk, mock_clock, flushed, left):
+async def test_a_flush_forgets_what_it_names(desk, mock_clock, flushed, counted, left):
     host = await desk.open()
     await desk.cluster.start_hosts(2)
     for destination in "host2", "192.0.2.2", 12, "host3", PathRecord(dlid=12, qos_class=1):
         await host.path(destination)
-    before = (await desk.status())["endpoints"][0]["entries"]["READY"]
     count = await desk.flush(*flushed)
     assert set(await desk.states()) == left
-    assert (await desk.status())["endpoints"][0]["entries"]["READY"] == before - count >= 3
+    assert count == counted
+    assert host.ask("host1").status == 0
 
 
 async def test_a_reload_keeps_entries_and_names_what_needs_a_restart(desk, mock_clock):
@@ -122,12 +122,12 @@ async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, mock_cl
     """Clients are served once in each round of trio's loop, so no round may hold much."""
     await desk.open(hosts=preloaded(48_000))
     looked_at, rounds = 0, []
-    condition_of = entries.condition_of
+    entry_of = entries.entry_of
 
     def counting(*arguments):
         nonlocal looked_at
         looked_at += 1
-        return condition_of(*arguments)
+        return entry_of(*arguments)
 
     class Rounds(trio.abc.Instrument):
         def before_io_wait(self, timeout):
@@ -135,7 +135,7 @@ async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, mock_cl
             rounds.append(looked_at)
             looked_at = 0
 
-    monkeypatch.setattr(entries, "condition_of", counting)
+    monkeypatch.setattr(entries, "entry_of", counting)
     trio.lowlevel.add_instrument(Rounds())
 
     def largest_round(total):
@@ -150,9 +150,9 @@ async def test_48000_entries_are_walked_in_slices_however_many_ask(desk, mock_cl
     streams = [await desk.connect(Request(Command.STATUS).encode()) for _ in range(4)]
     for stream in streams:
         assert b'"ADDR_RESOLVED":48000' in await read_all(stream)
-    assert largest_round(4 * 48_000) <= 1000
+    assert largest_round(48_000) <= 400
     assert 'state="addr_resolved"} 48000.0' in (await desk.scrape())[1]
-    assert largest_round(48_000) <= 1000
+    assert largest_round(0) == 0  # nothing has changed, so nothing is counted again
     assert await desk.flush() == 48_000
     assert largest_round(48_000) <= 200
 

@@ -212,7 +212,7 @@ async def test_a_pattern_that_matches_a_gid_flushes_no_name(desk, mock_clock, be
     assert (await desk.acme("cache", "flush", "f*")).out == "flushed 1 entry\n"
     become(123_456)
     assert (await desk.acme("cache", "flush", "*")).status == 4
-    assert set(await desk.rows()) == {"host2", "12"}
+    assert set(await desk.rows()) == {"host2"}  # the route has gone, and so the row of its LID
 
 
 async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_clock):
@@ -248,7 +248,7 @@ async def test_warm_is_paced_and_shows_progress(desk, mock_clock, monkeypatch):
     host = await desk.open(first, hosts={n.name: n.gid for n in others})
     desk.cluster.subnet.delay, mock_clock.rate = lambda: 0.001, 1
     under_way = []
-    desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups))
+    desk.cluster.lose = lambda packet: under_way.append(len(host.endpoints[0].lookups.active))
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     ran = await desk.acme("cache", "warm", "host[2-400]")
@@ -264,7 +264,7 @@ async def test_warm_does_not_wait_for_one_silent_host_before_asking_for_the_rest
     under_way = []
 
     def time_out_once_both_are_asked(packet):
-        under_way.append(len(host.endpoints[0].lookups))
+        under_way.append(len(host.endpoints[0].lookups.active))
         if under_way[-1] == 2:
             mock_clock.autojump_threshold = 0
 

@@ -132,6 +132,7 @@ async def open_site(*, tcp=None, lines=(), limits=None, **options):
         cleanup.enter_context(listener)
         async with open_cluster() as cluster:
             host1, host2 = cluster.add((0xFFFF, BLUE)), cluster.add((0xFFFF, BLUE))
+            cluster.options["announce"] = False  # so that lookups by name start cold
             await cluster.add().start()
             await host2.start(addresses=(*host2.machine.address_lines, line("host2-blue", BLUE)))
             await host1.start(

@@ -123,10 +123,3 @@ async def test_lookups(autojump_clock):
         assert (await client.ask(lookup("HOST3"))).path.dlid == 13, "a hit needs no lookup"
         await client.send(lookup("nobody1"))  # nor does joining one
         await check_served_after(client, 3)
-
-
-async def test_cache_entries_that_are_all_in_use(autojump_clock):
-    async with open_site(limits={"entries": 5}) as site:  # three are our own addresses
-        client = await keep_waiting(site, lookup("nobody1"), lookup("nobody2"))
-        await check_refused(client)
-        await check_served_after(client, 2)

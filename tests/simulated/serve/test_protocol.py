@@ -128,7 +128,7 @@ async def test_nodelay_misses_at_once_and_hits_later(autojump_clock, site, clien
     assert (await client.ask(asked)).path.dlid == 12
 
 
-async def test_query_sa_neither_fills_nor_reads_the_cache(autojump_clock, site, client):
+async def test_query_sa_only_corrects_the_cache(autojump_clock, site, client):
     request = resolve(path(QUERY_SA | 4, dlid=12, slid=11))
     reply = await client.ask(request)
     assert (reply.body[:8], len(reply.body), reply.path.dgid) == (request[16:24], 72, GID2)
@@ -136,7 +136,7 @@ async def test_query_sa_neither_fills_nor_reads_the_cache(autojump_clock, site, 
     await settle()
     site.cluster.subnet.sa.service_level = lambda query: 5
     assert (await client.ask(request)).path.sl == 5
-    assert (await client.ask(resolve(path(dlid=12)))).path.sl == 0
+    assert (await client.ask(resolve(path(dlid=12)))).path.sl == 5
 
 
 @pytest.mark.parametrize(

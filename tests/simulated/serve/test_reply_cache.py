@@ -6,6 +6,7 @@ import attrs
 import pytest
 import trio
 
+from ibacm.cache.keys import Key
 from ibacm.host import InterfaceAddress
 from ibacm.serve import protocol
 from libacm.addresses import Address
@@ -69,9 +70,9 @@ async def test_hits_echo_the_tid_and_are_counted_exactly(autojump_clock, site, c
         assert await ask(other, lookup("host2", tid=tid)) == first._replace(tid=tid)
     assert parsed == [HOST2]
     blue, default = site.host1.endpoints
-    assert site.host1.counters == default.place.tally.read() == (0, 51, 0, 1, 0, 1, 50)
-    assert not any(blue.place.tally.read())
-    assert default.cache.get(Address.of("host2").key).hits == 50
+    assert site.host1.counters == default.info.counters.read() == (0, 51, 0, 1, 0, 1, 50)
+    assert not any(blue.info.counters.read())
+    assert default.cache.paths.asked.get(Key(Address.of("host2").key)).hits == 50
 
 
 async def test_the_same_entries_under_another_header_are_no_hit(autojump_clock, client, parsed):
@@ -142,7 +143,7 @@ async def the_name_becomes_ours(site):
 async def the_entry_is_flushed(site):
     site.cluster.subnet.sa.service_level = lambda query: 7
     endpoint = site.host1.endpoints[1]
-    endpoint.lookups.flush(endpoint.cache.get(Address.of("host2").key))
+    endpoint.cache.flush(Key(Address.of("host2").key), trio.current_time())
     return {"sl": 7}
 
 
@@ -240,5 +241,5 @@ async def test_overheard_requests_leave_it_alone(autojump_clock, site, client, p
     for node in site.host2, site.host3, *newcomers:
         await node.path("host1")
         await node.status("nobody")
-    assert site.host1.endpoints[1].cache.get(Address.of("host8").key)
+    assert site.host1.endpoints[1].cache.addresses.get(Address.of("host8").key)
     assert ((await client.ask(HOST2)).path.dlid, parsed) == (12, [])

@@ -79,7 +79,7 @@ def test_values(read, line, name, value):
         ("server_port 65536", "1 to 65535", "server_port 6125"),
         ("sa_depth 0", "auto", "sa_depth auto"),
         ("route_timeout -2", "-1 for never", "route_timeout -1"),
-        ("announce maybe", "yes, no", "announce no"),
+        ("announce maybe", "yes, no", "announce yes"),
         ("metrics_listen 9125", "HOST:PORT", "metrics_listen off"),
         ("provider ibssa default", "plug-ins are not loaded", "provider ibacmp"),
     ],

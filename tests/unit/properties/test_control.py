@@ -24,7 +24,7 @@ from ibacm.admin.protocol import (
 )
 from ibacm.admin.schema import EndpointId
 from ibacm.admin.scrapes import status_for
-from ibacm.resolve.destination import Origin
+from ibacm.cache.state import Origin
 from libacm.addresses import Address, AddressType, Gid
 from libacm.path import PathRecord
 

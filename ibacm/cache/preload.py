@@ -1,0 +1,165 @@
+"""Takes many routes into a cache: a route file's block, or the SA's table.
+
+Each loader yields after every few milliseconds of work, so that its caller can serve clients.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import attrs
+
+from libacm.addresses import NO_GID
+from libacm.path import PATH_RECORD
+
+from ..config.routes import RouteBlock
+from ..endpoint_info import EndpointInfo
+from .cache import Cache, Load
+from .keys import PLAIN
+from .routes import ORIGINS, ROW, Route, split_path
+from .sample import Sample
+from .state import ABSENT, CONTRADICTED, VALID, Event, Origin, after, lifetime, staggered
+
+_Item = TypeVar("_Item")
+_SLICE = 100
+
+
+def _in_slices(items: Iterable[_Item], take: Callable[[_Item], None]) -> Iterator[None]:
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, _SLICE)):
+        for item in batch:
+            take(item)
+        yield
+
+
+def load_table(cache: Cache, records: bytes, began: int, now: float, life: float) -> Iterator[None]:
+    """The table replaces all plain routes, but for those with news since it was asked for."""
+    routes, size = cache.routes, PATH_RECORD.size
+
+    def take(start: int) -> None:
+        gid, lid, template = split_path(records[start : start + size])
+        old = routes.by_gid(gid)
+        if (old and old.sequence > began) or cache.is_overtaken(gid, lid, began, by_lid=True):
+            return
+        state, heard = after(cache.state_of(old, now), Event.ANSWER), old.heard if old else 0
+        _replace(
+            cache, Route(gid, lid, template, Origin.TABLE, state, began, heard, now, now + life)
+        )
+
+    def drop_if_unlisted(route: Route) -> None:
+        is_plain = route.parameters == PLAIN and not route.is_for_lid
+        if is_plain and route.template and route.sequence < began:
+            cache.remove(route)
+
+    yield from _in_slices(range(0, len(records), size), take)
+    yield from _each_route(cache, drop_if_unlisted)
+    cache.table = Load(len(records) // size, now, began)
+    if began > cache.epoch:
+        cache.sample = Sample()
+    cache.changed()
+
+
+def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -> Iterator[None]:
+    """What an earlier file said is replaced. What the fabric said is kept, as it may be newer."""
+    routes, now, random = cache.routes, load.time, info.context.random.random
+    life = lifetime(info.context.options.route_timeout)
+    state = after(ABSENT, Event.ANSWER if load.is_trusted else Event.HINT)
+    templates = {each: _template(info, each, False) for each in set(block.parameters)}
+    is_trusted, cache.route_file = load.is_trusted, None
+
+    def template_of(lid: int, parameters: int) -> bytes:
+        return _template(info, parameters, True) if lid == info.state.lid else templates[parameters]
+
+    def take(columns: tuple[int, int, int]) -> None:
+        lid, guid, parameters = columns
+        gid = routes.prefix + guid.to_bytes(8, "big")
+        times = load.sequence, 0, now, now + staggered(life, random())
+        row = Route(gid, lid, template_of(lid, parameters), Origin.PRELOADED, state, *times)
+        _offer(cache, row, is_trusted)
+
+    def drop_if_unlisted(route: Route) -> None:
+        if route.origin is Origin.PRELOADED and route.sequence < load.sequence:
+            cache.remove(route)
+
+    rows = zip(block.lids, block.guids, block.parameters)
+    if len(routes) or cache.denials or not 0 < len(set(block.guids)) == len(block.guids):
+        yield from _in_slices(rows, take)
+        yield from _each_route(cache, drop_if_unlisted)
+    else:  # as at start-up: there is nothing to compare with, which makes it ten times as fast
+        numbers, packed = {b"": 0}, bytearray((max(block.lids) + 1) * ROW.size)
+        origin = ORIGINS.index(Origin.PRELOADED)
+        for lid, guid, parameters in rows:
+            number = numbers.setdefault(template_of(lid, parameters), len(numbers))
+            ends = now + staggered(life, random())
+            fields = guid.to_bytes(8, "big"), number, origin, state, load.sequence, 0, now, ends
+            ROW.pack_into(packed, lid * ROW.size, *fields)
+        routes.fill(packed, list(numbers))
+    cache.route_file = load
+    cache.changed()
+
+
+def flush_routes(cache: Cache) -> Iterator[None]:
+    """Those too that no entry shows, such as the routes of addresses that have gone."""
+    cache.table = None
+    return _each_route(cache, lambda route: cache.remove(route, was_wrong=False))
+
+
+def _each_route(cache: Cache, take: Callable[[Route], None]) -> Iterator[None]:
+    """No route is read ahead, since news may change it between two slices."""
+    for count, route in enumerate(cache.routes, 1):
+        take(route)
+        if count % (4 * _SLICE) == 0:
+            yield
+
+
+def _template(info: EndpointInfo, parameters: int, is_to_ourselves: bool) -> bytes:
+    sl, mtu, rate = parameters.to_bytes(3, "big")
+    packet_lifetime = 0 if is_to_ourselves else info.state.subnet_timeout
+    path = info.path_to(NO_GID, 0, mtu=mtu, rate=rate, sl=sl, lifetime=packet_lifetime)
+    return split_path(path[:8] + info.state.gid.packed + path[24:])[2]
+
+
+def _offer(cache: Cache, row: Route, is_trusted: bool) -> None:
+    """Where a trusted file and the fabric disagree, neither is served until the SA has answered."""
+    routes = cache.routes
+    known = {each.key: each for each in routes.to_port(row.gid) + routes.at_lid(row.lid)}
+    live = [
+        each
+        for each in known.values()
+        if each.origin is not Origin.PRELOADED
+        and each.state is not CONTRADICTED
+        and (each.template or each.heard > cache.epoch)
+    ]
+    disagreeing = [
+        each
+        for each in live
+        if (each.gid, routes.base(each.lid)) != (row.gid, routes.base(row.lid))
+        or (each.key == row.key and each.template and cache.differs(each, row.path))
+    ]
+    old = known.get(row.key)
+    if disagreeing:
+        for each in disagreeing if is_trusted else ():
+            if each.template:
+                cache.apply(each, Event.CONTRADICTION)
+    elif old and old.state is CONTRADICTED and not (is_trusted and old.origin is Origin.PRELOADED):
+        pass
+    elif old is None or old not in live or not old.template:
+        _replace(cache, attrs.evolve(row, heard=old.heard if old else 0))
+    elif is_trusted and (old.origin is Origin.SA or cache.state_of(old, row.learnt) is not VALID):
+        _replace(cache, attrs.evolve(row, heard=old.heard))
+
+
+def _replace(cache: Cache, row: Route) -> None:
+    """Older routes go if they lead to this port at another LID, or to another port at this LID."""
+    routes, old = cache.routes, None
+    for other in routes.to_port(row.gid):
+        if routes.base(other.lid) != routes.base(row.lid):
+            cache.remove(other)
+        elif other.key == row.key:
+            old = other
+    for other in routes.at_lid(row.lid) if row.gid[:8] == routes.prefix else ():
+        if other.gid != row.gid and max(other.sequence, other.heard) < row.sequence:
+            cache.remove(other)
+    cache.put(row, replacing=old)
