@@ -22,6 +22,7 @@ from .admin.protocol import simulation_socket
 from .admin.server import serve_control
 from .admin.status import Subject, name_of
 from .config.load import Config
+from .config.options import Options
 from .daemon import Daemon, Sockets
 from .fabric.simulated.subnet import Subnet
 from .service import process
@@ -93,7 +94,8 @@ async def _run_subnet(listeners: list[socket.socket], control: socket.socket, po
         nursery.start_soon(subnet.run)
         for number, listener in enumerate(listeners, 1):
             machine = SimulatedMachine(subnet, number)
-            config = Config(addresses=machine.address_lines)
+            # No address moves here, and one process would have to hear N² announcements.
+            config = Config(Options(announce=False), machine.address_lines)
             log = _HostLog(machine.name, handler)
             daemon = Daemon(config, machine.fabric, machine, log, machine.name, shares_process=True)
             await nursery.start(daemon.run, Sockets([listener]))

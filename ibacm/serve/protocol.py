@@ -76,16 +76,16 @@ def parse_resolve(request: bytes, remote: bool) -> Request:
         path = PATH_RECORD.decode(entries[0].data)
         return PathRequest(path, bool(flags & wire.NODELAY), bool(flags & wire.QUERY_SA), remote)
     source = destination = None
-    nodelay = False
+    nodelay = recheck = False
     for entry in entries:
         if entry.flags & wire.SOURCE:
             source = _only(source, entry, Status.ESRCADDR, Status.ESRCTYPE)
         if entry.flags & wire.DESTINATION:
             destination = _only(destination, entry, Status.EDESTADDR, Status.EDESTTYPE)
-            nodelay = bool(entry.flags & wire.NODELAY)
+            nodelay, recheck = bool(entry.flags & wire.NODELAY), bool(entry.flags & wire.RECHECK)
     if destination is None:
         raise Refused(Status.EDESTTYPE)
-    return AddressRequest(destination, source, nodelay, remote)
+    return AddressRequest(destination, source, nodelay, remote, recheck)
 
 
 def _only(earlier: Address | None, entry: Entry, twice: Status, bad_type: Status) -> Address:
