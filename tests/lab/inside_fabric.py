@@ -124,11 +124,11 @@ class TestChannel(contract.ChannelContract):
 
 def allocated_by_malloc():
     class Statistics(ctypes.Structure):
-        _fields_ = (("fields", ctypes.c_size_t * 10),)
+        _fields_ = (("fields", ctypes.c_uint * 10),)
 
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = Statistics
-    return mallinfo2().fields[7]
+    mallinfo = ctypes.CDLL(None).mallinfo  # Debian 11 has no mallinfo2
+    mallinfo.restype = Statistics
+    return mallinfo().fields[7]
 
 
 class TestTables(contract.TableContract):
