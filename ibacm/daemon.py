@@ -30,6 +30,7 @@ RELOADABLE = frozenset(
         *["timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
         *["route_preload", "route_data_file", "addr_preload", "addr_data_file"],
         *["support_ips_in_addr_cfg", "serve_stale", "announce", "route_key", "negative_timeout"],
+        *["route_prefetch", "prefetch_spread"],
     ]
 )
 

@@ -71,9 +71,13 @@ def _log_target(word: str) -> str:
     return word.lower() if word.lower() in ("stdout", "stderr") else _path(word)
 
 
-def _depth_or_auto(word: str) -> int | None:
-    word = before_comment(word)
-    return None if word.lower() == "auto" else whole_number(word, 1)
+def _or_auto(kind: Kind) -> Kind:
+    """`auto` is None."""
+    return Kind(
+        f"auto, or {kind.valid}",
+        lambda word: None if before_comment(word).lower() == "auto" else kind.parse(word),
+        lambda value: "auto" if value is None else kind.show(value),
+    )
 
 
 def _listener(word: str) -> tuple[str, int] | None:
@@ -99,9 +103,8 @@ LOG_TARGET = Kind("a path, stdout or stderr", _log_target)
 LEVEL = Kind("0, 1 or 2", lambda word: min(2, whole_number(before_comment(word), 0)))
 MINUTES = number("a whole number of minutes, or -1 for never", -1)
 DEPTH = number("a whole number from 1", 1)
-DEPTH_OR_AUTO = Kind(
-    "auto, or a whole number from 1", _depth_or_auto, lambda depth: str(depth or "auto")
-)
+DEPTH_OR_AUTO = _or_auto(DEPTH)
+SECONDS_OR_AUTO = _or_auto(number("a whole number of seconds", 0))
 LISTENER = Kind("HOST:PORT, [IPV6]:PORT or off", _listener, _show_listener)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import trio
 
@@ -27,6 +27,9 @@ _PORT_EVENTS = frozenset({9, 10, 11, 12, 13, 17, 18})
 class _OwnedChannel(Channel, Protocol):
     @property
     def closed(self) -> bool: ...
+
+
+_Owned = TypeVar("_Owned", bound=_OwnedChannel)
 
 
 class LinuxDevice(abc.ABC):
@@ -116,12 +119,12 @@ class LinuxDevice(abc.ABC):
 
     def open_mad_channel(
         self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
-    ) -> Channel:
+    ) -> MadChannel:
         self._check_usable()
         node = self._sysfs.umad_node(self._name, port)
         return self._keep(MadChannel(node, pkey_index, timeout, rmpp=rmpp))
 
-    def _keep(self, channel: _OwnedChannel) -> Channel:
+    def _keep(self, channel: _Owned) -> _Owned:
         # Left to the garbage collector, a QP that is attached to a group would never be freed.
         self._channels = [other for other in self._channels if not other.closed] + [channel]
         return channel

@@ -114,6 +114,12 @@ class Channel(Protocol):
         """Free everything, groups included. Never fails. No task may still be using it."""
 
 
+class MadAgent(Channel, Protocol):
+    """A channel through the kernel's MAD layer."""
+
+    timeout: float  # for the requests from now on
+
+
 class Device(Protocol):
     @property
     def guid(self) -> int: ...
@@ -135,7 +141,7 @@ class Device(Protocol):
 
     def open_mad_channel(
         self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
-    ) -> Channel:
+    ) -> MadAgent:
         """SA traffic through the kernel's MAD layer, on QP 1, with no multicast.
 
         That layer overwrites the upper half of a request's transaction ID, and delivers a

@@ -123,7 +123,7 @@ class MadChannel:
     def __init__(self, node: str, pkey_index: int, timeout: float, *, rmpp: bool = False) -> None:
         self._node = node
         self._pkey_index = pkey_index
-        self._timeout_ms = min(max(1, math.ceil(timeout * 1000)), 2**31 - 1)
+        self.timeout = timeout
         self._takes_reports = False
         self._writing = trio.Lock()
         self._fd = -1
@@ -169,9 +169,10 @@ class MadChannel:
             raise self._failure("send through", error) from None
 
     def _envelope(self, target: Target, is_request: bool) -> bytes:
+        timeout_ms = min(max(1, math.ceil(self.timeout * 1000)), 2**31 - 1)
         envelope = Envelope(
             agent=self._agent,
-            timeout_ms=self._timeout_ms if is_request else 0,
+            timeout_ms=timeout_ms if is_request else 0,
             qpn=target.qpn,
             qkey=QKEY,
             lid=target.lid,

@@ -34,9 +34,12 @@ class Method(enum.IntEnum):
 
 
 class Attribute(enum.IntEnum):
+    CLASS_PORT_INFO = 0x01
     NOTICE = 0x02
     INFORM_INFO = 0x03
     NODE_RECORD = 0x11
+    SWITCH_INFO_RECORD = 0x14
+    LINK_RECORD = 0x20
     PATH_RECORD = 0x35
     MC_MEMBER_RECORD = 0x38
 
@@ -127,6 +130,18 @@ class Notice:
     issuer_lid: int = 0
 
 
+@attrs.frozen
+class LinkRecord:
+    from_lid: int
+    to_lid: int = 0
+
+
+@attrs.frozen
+class SwitchInfoRecord:
+    lid: int
+    top_lid: int = 0  # LinearFDBTop, the highest LID that the switch forwards
+
+
 SA_MAD = Layout(
     SaMad,
     "base_version" / Int8ub,
@@ -191,7 +206,10 @@ NOTICE = Layout(
     Padding(8),
     "gid" / GID_FIELD,
 )
+LINK_RECORD = Layout(LinkRecord, "from_lid" / Int16ub, Padding(2), "to_lid" / Int16ub)
+SWITCH_INFO_RECORD = Layout(SwitchInfoRecord, "lid" / Int16ub, Padding(8), "top_lid" / Int16ub)
 
+FIRST_FIELD_MASK = 1
 # Everything but the MLID, the packet lifetime and the hop limit, which the SA chooses.
 JOIN_MASK = 0x1B3F7
 

@@ -7,14 +7,21 @@ from typing import NoReturn
 
 import trio
 
-from libacm.addresses import Gid
-
 from ..context import Context
-from ..fabric.interface import Channel, Device, FabricError, NotPermitted, PortState, Target
+from ..fabric.interface import (
+    Channel,
+    Device,
+    FabricError,
+    MadAgent,
+    NotPermitted,
+    PortState,
+    Target,
+)
 from ..fabric.sender import Sender
-from ..mad.sa import SA_GUID, SA_QPN, SaMad, parse_sa_mad
+from ..mad.sa import SA_QPN, SaMad, parse_sa_mad
 from ..retry import keep_open
 from ..waiting import Signal
+from .tables import sa_pkey_index, sa_target
 
 TID_MASK = 0xFFFFFFFF  # the kernel's MAD layer overwrites the upper half
 
@@ -26,9 +33,10 @@ class SaChannel:
         self._port = port
         self._label = label
         self._state = PortState(active=False)
-        self._target = Target(0, SA_QPN)
+        self.target = Target(0, SA_QPN)
         self._pkey_index = 0
         self._sender = Sender()
+        self._agent: MadAgent | None = None
         self._session = trio.CancelScope()
         self._changed = Signal()
         self._opened = trio.Event()
@@ -53,11 +61,7 @@ class SaChannel:
         self._state = state
         if not state.active:
             return
-        gid = Gid(state.gid.packed[:8] + SA_GUID) if state.grh_required else None
-        self._target = Target(state.sm_lid, SA_QPN, state.sm_sl, gid=gid)
-        # The SA hears only the default partition.
-        pkeys = state.pkeys
-        index = next((pkeys.index(pkey) for pkey in (0xFFFF, 0x7FFF) if pkey in pkeys), 0)
+        self.target, index = sa_target(state), sa_pkey_index(state)
         if index != self._pkey_index:
             self._pkey_index = index
             self._session.cancel()
@@ -69,7 +73,23 @@ class SaChannel:
                 await self._opened.wait()
         if self.problem or not self._state.active:
             raise FabricError(self.problem or "the port is down")
-        await self._sender.send(self._target, payload)
+        if self._agent:
+            # Recent kernels send nothing for an agent that has 16 unanswered requests, so the
+            # kernel must give up on a try when we do.
+            self._agent.timeout = self._context.options.timeout / 1000
+        await self._sender.send(self.target, payload)
+
+    def open_probe(self, transport: str, timeout: float) -> Channel:
+        """A second channel to the SA, which the caller closes."""
+        if transport == "verbs":
+            return self._device.open_channel(self._port, self._pkey_index, 1)
+        return self._device.open_mad_channel(self._port, self._pkey_index, timeout)
+
+    def use_umad(self, reason: str) -> None:
+        """From now on."""
+        self._context.log.warning("%s: %s, so reaching it through umad", self._label(), reason)
+        self.transport = "umad"
+        self._session.cancel()
 
     async def receive(self) -> SaMad:
         """The next MAD from the SA. `run` calls this, except while `leave` runs."""
@@ -118,9 +138,9 @@ class SaChannel:
                     "%s: without CAP_NET_RAW, reaching the SA through umad", self._label()
                 )
                 self.transport = "umad"
-        # A reply may come during any of the later tries, and a reload may lengthen those.
-        patience = max(30, options.timeout / 1000 * (options.retries + 1))
-        return self._device.open_mad_channel(self._port, self._pkey_index, patience)
+        timeout = options.timeout / 1000
+        self._agent = self._device.open_mad_channel(self._port, self._pkey_index, timeout)
+        return self._agent
 
     async def _serve(
         self,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
+import time
 
 import attrs
 import trio
@@ -14,7 +14,17 @@ from libacm.wire import Status
 
 from ..context import Context
 from ..fabric.interface import FIRST_MULTICAST_LID, PARTITION_MASK, FabricError
-from ..mad.sa import BUSY, PATH_DESTINATION, SA_MAD, Attribute, Method, SaMad, SaStatus, path_mask
+from ..mad.sa import (
+    BUSY,
+    PATH_DESTINATION,
+    SA_MAD,
+    Attribute,
+    Method,
+    SaMad,
+    SaStatus,
+    describe_status,
+    path_mask,
+)
 from ..resolve.counters import Count, Counters, Stage
 from ..retry import Outcome, Query, Retrier, back_off
 from ..waiting import Signal
@@ -27,7 +37,6 @@ _JUST_BEFORE = 0.002
 # Fewer tries than this can go unanswered in a row by mere loss.
 _TRIES_TO_A_DEAD_SA = 8
 _SILENCE_HOLDS = 300.0  # after that, an SA that nobody has asked again may well be back
-_CLASS_PORT_INFO = 0x01
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -60,7 +69,9 @@ class SaClient(Retrier[SaQuery]):
         self._silent_since = math.inf
         self._last_sent = -math.inf
         self.last_answer = -math.inf
+        self.answer_time = self.timeout_time = 0.0  # in Unix time, for the metrics
         self.timed_out = Signal()
+        self.went_unanswered = Signal()  # a try, though the query may go on
 
     @property
     def is_silent(self) -> bool:
@@ -83,7 +94,7 @@ class SaClient(Retrier[SaQuery]):
     def probe(self, since: float) -> None:
         """Make `is_silent` current, unless the SA has answered since then or is being asked."""
         if self.last_answer <= since and not self._open:
-            self.submit(SaQuery(Method.GET, _CLASS_PORT_INFO))
+            self.submit(SaQuery(Method.GET, Attribute.CLASS_PORT_INFO))
 
     def submit(self, query: SaQuery, *, urgent: bool = False, can_wait: bool = False) -> SaQuery:
         if not self._open:
@@ -115,6 +126,7 @@ class SaClient(Retrier[SaQuery]):
         if self._last_busy >= self.last_answer:
             self._busy_pauses = back_off(self._context.random, 0.01, 1)
         self.last_answer, self._unanswered = now, 0
+        self.answer_time = time.time()
         # After a retry we cannot tell how long the SA took, and a join is other work than a path.
         seconds = now - query.sent_at if is_path and query.tries == 1 else None
         self.window.note_reply(seconds, has_backlog=bool(self._queue))
@@ -146,6 +158,7 @@ class SaClient(Retrier[SaQuery]):
         self._add_tid(query, tid)
         if query.tries > 1:
             self._context.statistics.retries[Stage.ROUTE] += 1
+            self.went_unanswered.set()
         elif query.counters:
             query.counters.count(Count.ROUTE_QUERY)
         self._unanswered += 1
@@ -179,7 +192,9 @@ class SaClient(Retrier[SaQuery]):
         else:
             reason = "no reply, so the subnet manager is probably down or overloaded"
         self._context.statistics.timeouts[Stage.ROUTE] += 1
+        self.timeout_time = time.time()
         self.timed_out.set()
+        self.went_unanswered.set()
         self.finish(query, Outcome(Status.ETIMEDOUT, b"", query.tries, reason, is_answer=False))
 
 
@@ -197,8 +212,5 @@ def _is_answer_to(query: bytes, answer: bytes) -> bool:
 def _outcome_of(reply: SaMad, tries: int) -> Outcome:
     if not reply.status:
         return Outcome(Status.SUCCESS, reply.record, tries)
-    code = reply.status >> 8
-    reason = f"status {reply.status:#06x}"
-    with contextlib.suppress(ValueError):
-        reason = f'"{SaStatus(code).name.lower().replace("_", " ")}"'
-    return Outcome(code or Status.EINVAL, b"", tries, f"it answered {reason}")
+    reason = f"it answered {describe_status(reply.status)}"
+    return Outcome(reply.status >> 8 or Status.EINVAL, b"", tries, reason)

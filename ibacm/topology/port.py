@@ -17,7 +17,10 @@ from ..fabric.interface import FULL_MEMBER, PARTITION_MASK, Device, PortState
 from ..mad.sa import Attribute, Method, SaMad
 from ..sa.channel import SaChannel
 from ..sa.client import SaClient
+from ..sa.fallback import fall_back_to_umad
 from ..sa.notices import Notices
+from ..sa.prefetch import Prefetcher
+from ..sa.table_source import SaTableSource
 from ..waiting import Signal
 from .endpoint import Endpoint
 from .preloader import Preloader
@@ -50,6 +53,7 @@ class Port:
         self._event_at = -math.inf
         self.events = 0
         self.preloader = Preloader(context)
+        self.prefetcher = Prefetcher(context, SaTableSource(), lambda: self.endpoints)
 
     def __str__(self) -> str:
         return f"{self.device_name} port {self.number}"
@@ -107,6 +111,7 @@ class Port:
             endpoint = self._endpoints.get(partition) or self._open(partition)
             endpoint.info.device_name = self.device_name
             changed |= endpoint.set_addresses(found)
+        self.prefetcher.review()
         return changed
 
     def is_member(self, pkey: int) -> bool:
@@ -116,6 +121,7 @@ class Port:
         """Answer all who wait. Cancelling `run` frees the queue pairs."""
         self._close_endpoints()
         self.preloader.abandon()
+        self.prefetcher.review()
 
     async def run(self) -> NoReturn:
         # A port that nobody uses gets no queue pairs.
@@ -126,7 +132,9 @@ class Port:
                 self.sa_channel.run, notices.renew, self._hear_sa, notices.unsubscribe
             )
             nursery.start_soon(self.sa.run)
+            nursery.start_soon(fall_back_to_umad, self.sa_channel, self.sa)
             nursery.start_soon(self.preloader.run)
+            nursery.start_soon(self.prefetcher.run)
             if self._context.options.sa_notices:
                 nursery.start_soon(notices.run)
             while True:
@@ -192,6 +200,7 @@ class Port:
     def _missed_notices(self) -> None:
         for endpoint in self._endpoints.values():
             endpoint.lookups.port_event()
+        self.prefetcher.review()
 
     async def _hear_sa(self, mad: SaMad) -> None:
         if (mad.method, mad.attribute) == (Method.REPORT, Attribute.NOTICE):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 import trio
@@ -27,6 +27,8 @@ from ..interface import (
 
 if TYPE_CHECKING:
     from .subnet import Subnet
+
+_Channel = TypeVar("_Channel", bound="SimulatedChannel")
 
 _METHOD, _TID = 3, slice(8, 16)
 _RESPONSE = 0x80
@@ -133,7 +135,7 @@ class SimulatedDevice:
 
     def open_mad_channel(
         self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False
-    ) -> SimulatedChannel:
+    ) -> SimulatedAgent:
         return self._keep(SimulatedAgent(self._adapter.ports[port - 1], pkey_index, timeout, rmpp))
 
     def close(self) -> None:
@@ -142,7 +144,7 @@ class SimulatedDevice:
         if self in self._adapter.open_devices:
             self._adapter.open_devices.remove(self)
 
-    def _keep(self, channel: SimulatedChannel) -> SimulatedChannel:
+    def _keep(self, channel: _Channel) -> _Channel:
         self._channels = [each for each in self._channels if each.is_open] + [channel]
         return channel
 

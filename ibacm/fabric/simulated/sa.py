@@ -16,17 +16,21 @@ from libacm.path import PATH_RECORD, RATE_GBPS, SELECTOR_EXACTLY, PathRecord
 from ...mad.sa import (
     BUSY,
     INFORM_INFO,
+    LINK_RECORD,
     MC_MEMBER_RECORD,
     NOTICE,
     SA_MAD,
     SA_QPN,
+    SWITCH_INFO_RECORD,
     TRAP_GID_CAME,
     TRAP_GID_WENT,
     Attribute,
+    LinkRecord,
     Method,
     Notice,
     SaMad,
     SaStatus,
+    SwitchInfoRecord,
     parse_sa_mad,
 )
 from ...mad.tables import NODE_RECORD, NodeRecord, table_reply
@@ -40,6 +44,7 @@ _SM_PKEY = 0xFFFF
 _PACKET_LIFETIME = 18
 _UNSUPPORTED = 0x0C
 _REPORT_TRIES = 4
+_SWITCH_LID = 2
 
 
 class _Refusal(Exception):
@@ -127,7 +132,7 @@ class SimulatedSa:
     def _serve(self, port: SimulatedPort, asker: Target, mad: SaMad) -> None:
         self._queued -= 1
         if mad.method == Method.GET_TABLE:
-            self._transmit(asker, self._table(port, mad))
+            self._transmit(asker, self.table(port, mad))
             return
         record, status = mad.record, 0
         try:
@@ -137,6 +142,11 @@ class SimulatedSa:
                 record = self._join(port, record)
             elif (mad.method, mad.attribute) == (Method.SET, Attribute.INFORM_INFO):
                 self._subscribe(port, asker.qpn, record)
+            elif (mad.method, mad.attribute) == (Method.GET, Attribute.LINK_RECORD):
+                record = LINK_RECORD.encode(LinkRecord(port.state.lid, _SWITCH_LID))
+            elif (mad.method, mad.attribute) == (Method.GET, Attribute.SWITCH_INFO_RECORD):
+                top_lid = self._subnet.top_lid
+                record = SWITCH_INFO_RECORD.encode(SwitchInfoRecord(_SWITCH_LID, top_lid))
             else:
                 status = _UNSUPPORTED
         except _Refusal as refusal:
@@ -153,7 +163,7 @@ class SimulatedSa:
             datagram = Datagram(payload, self._subnet.sm_lid, SA_QPN)
             self._subnet.transmit(None, _SM_PKEY, target, datagram)
 
-    def _table(self, requester: SimulatedPort, mad: SaMad) -> bytes:
+    def table(self, requester: SimulatedPort, mad: SaMad) -> bytes:
         """In one piece, as the kernel would hand it over."""
         if mad.attribute == Attribute.PATH_RECORD:
             return table_reply(mad, self._paths(PATH_RECORD.decode(mad.record)))

@@ -53,6 +53,10 @@ class Subnet:
         """Those that are active."""
         return list(dict.fromkeys(self._by_gid.values()))
 
+    @property
+    def top_lid(self) -> int:
+        return max(self._by_lid, default=self.sm_lid)
+
     def port_at(self, lid: int) -> SimulatedPort | None:
         return self._by_lid.get(lid)
 
