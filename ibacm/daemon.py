@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import NoReturn
 
@@ -22,6 +23,7 @@ from .limits import Limits
 from .resolve.resolver import Resolver
 from .serve.reply_cache import ReplyCache
 from .serve.server import Server
+from .topology.restart import Restorer, take_snapshot
 
 # The options that a running daemon can change. The others shape its sockets, queues or groups.
 RELOADABLE = frozenset(
@@ -55,12 +57,22 @@ class Daemon:
         limits: Limits | None = None,
         random: Random | None = None,
         shares_process: bool = False,
+        snapshot: bytes = b"",
+        boot_time: Callable[[], float] = lambda: time.clock_gettime(time.CLOCK_BOOTTIME),
     ) -> None:
+        """`snapshot` is an earlier daemon's. `boot_time` is a clock that both of them share."""
+        self._boot_time = boot_time
         self.context = Context(config, host, log, limits or Limits(), random or Random())
         self._replies = ReplyCache(self.context.limits.cached_replies)
         self.resolver = Resolver(self.context, fabric, hostname, self._replies.clear)
         node_query = NodeQueries(self.resolver).answer
         self.server = Server(self.resolver, self._replies, node_query, linger=not shares_process)
+        if snapshot:
+            self.resolver.devices.on_open = Restorer(self.context, snapshot, boot_time).restore
+
+    def snapshot(self) -> bytes:
+        """The caches and the counters, for the next daemon."""
+        return take_snapshot(self.context, self.resolver.devices.ports, self._boot_time())
 
     async def run(
         self, sockets: Sockets, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED

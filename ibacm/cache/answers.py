@@ -27,7 +27,7 @@ class Paths:
     """A valid row rarely changes. When one does all paths are revoked, so none needs an index."""
 
     def __init__(self, limit: int, counters: Counters) -> None:
-        self._counters = counters
+        self.counters = counters
         self.asked: BoundedDict[Key, CachedPath] = BoundedDict(limit)
         self._unrevoked: dict[Key, CachedPath] = {}
 
@@ -37,7 +37,7 @@ class Paths:
         good_until = good_until if keep else PAST
         if earlier and earlier.path == path and earlier.good_until >= good_until:
             return earlier
-        cached = CachedPath(path, good_until, self._counters)
+        cached = CachedPath(path, good_until, self.counters)
         if earlier:
             cached.hits, earlier.good_until = earlier.hits, PAST
         if self.asked.put(key, cached, keep=keep) and keep:

@@ -29,6 +29,7 @@ from ..waiting import Signal
 
 _SITE_LOCAL = 5
 _JOIN_AS_MEMBER = 1
+_MGID_AND_PORT_GID = 0b11
 
 
 class Groups:
@@ -41,6 +42,7 @@ class Groups:
         self.joined: dict[Gid, McMemberRecord] = {}  # from least to most preferred
         self.problem = "the join is under way"
         self.tried = trio.Event()
+        self._on_membership: Callable[[bool], None] | None = None
 
     @property
     def base(self) -> McMemberRecord | None:
@@ -53,7 +55,21 @@ class Groups:
     def rejoin(self) -> None:
         self._again.set()
 
+    def check_membership_first(self, on_membership: Callable[[bool], None]) -> None:
+        """Before the first join, ask the SA whether the port is still in the group."""
+        self._on_membership = on_membership
+
+    async def _is_member(self) -> bool:
+        info = self._info
+        wanted = McMemberRecord(group_gid(info.pkey, *self._wanted()[0]), info.state.gid)
+        query = Method.GET, Attribute.MC_MEMBER_RECORD, _MGID_AND_PORT_GID
+        outcome = await info.sa.ask(*query, MC_MEMBER_RECORD.encode(wanted))
+        return not outcome.status
+
     async def run(self, channel: Channel) -> NoReturn:
+        on_membership, self._on_membership = self._on_membership, None
+        if on_membership:
+            on_membership(await self._is_member())
         try:
             random = self._info.context.random
             await keep_registered(lambda: self._join_all(channel), self._again, random)

@@ -6,6 +6,7 @@ import bisect
 import collections
 import enum
 import time
+from typing import Any
 
 import attrs
 
@@ -36,9 +37,9 @@ class Counters:
         self.own = [0] * len(Count)
         self.repeats = 0
         self._total = total
-        self._parts: dict[object, Counters] = {}
+        self._parts: dict[str, Counters] = {}
 
-    def part(self, key: object) -> Counters:
+    def part(self, key: str) -> Counters:
         """An endpoint's counters. They outlive it, so a port that bounces keeps them."""
         if key not in self._parts:
             self._parts[key] = Counters(self)
@@ -59,6 +60,13 @@ class Counters:
         values[Count.RESOLVE] += repeats
         values[Count.ROUTE_CACHE] += repeats
         return wire.Counters(*values)
+
+    def dump(self) -> dict[str, list[int]]:
+        return {key: list(each.read()) for key, each in {"": self, **self._parts}.items()}
+
+    def restore(self, saved: dict[str, list[int]]) -> None:
+        for key, values in saved.items():
+            (self.part(key) if key else self).own = list(wire.Counters(*map(int, values)))
 
 
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -103,3 +111,24 @@ class Statistics:
         if len(self.last_errors) > _MOST_ERRORS:
             oldest = self._error_kinds.index(max(self._error_kinds, key=self._error_kinds.count))
             del self.last_errors[oldest], self._error_kinds[oldest]
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "retries": {stage.value: count for stage, count in self.retries.items()},
+            "timeouts": {stage.value: count for stage, count in self.timeouts.items()},
+            "drops": self.drops,
+            "sa_busy": self.sa_busy,
+            "stale_answers": self.stale_answers,
+            "found": attrs.asdict(self.found),
+            "failed": attrs.asdict(self.failed),
+            "last_errors": self.last_errors,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.retries.update({Stage(name): count for name, count in saved["retries"].items()})
+        self.timeouts.update({Stage(name): count for name, count in saved["timeouts"].items()})
+        self.drops.update(saved["drops"])
+        self.sa_busy, self.stale_answers = saved["sa_busy"], saved["stale_answers"]
+        self.found, self.failed = Histogram(**saved["found"]), Histogram(**saved["failed"])
+        self.last_errors = [(when, message) for when, message in saved["last_errors"]]
+        self._error_kinds = [None] * len(self.last_errors)

@@ -28,7 +28,7 @@ from ..host import InterfaceAddress
 from ..retry import back_off
 from ..waiting import Signal
 from .endpoint import Endpoint
-from .port import Addresses, Port
+from .port import Addresses, OnOpen, Port
 
 _JOIN_TIMEOUT = 1.0
 
@@ -64,6 +64,7 @@ class Devices:
         self._lack = ""
         self._absent: set[str] = set()
         self.endpoints: list[Endpoint] = []
+        self.on_open: OnOpen = lambda port, endpoint: None
 
     @property
     def ports(self) -> list[Port]:
@@ -170,7 +171,9 @@ class Devices:
         adapter.open_at, adapter.problem, adapter.port_count = math.inf, "", device.port_count
         for number, state in states.items():
             if state:
-                adapter.ports[number] = Port(self._context, device, adapter.name, number)
+                adapter.ports[number] = Port(
+                    self._context, device, adapter.name, number, self.on_open
+                )
                 adapter.ports[number].take_state(state)
         if adapter.ports:
             adapter.device, adapter.scope = device, trio.CancelScope()
@@ -227,7 +230,9 @@ class Devices:
             except Exception:
                 self._context.log.exception("%s: internal error; starting the port again", port)
             if adapter.device is device:
-                fresh = adapter.ports[number] = Port(self._context, device, adapter.name, number)
+                fresh = adapter.ports[number] = Port(
+                    self._context, device, adapter.name, number, self.on_open
+                )
                 state = port.state
                 port.close()
                 fresh.take_event(state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import trio
@@ -27,10 +27,14 @@ from .preloader import Preloader
 
 # The addresses of each partition, by the low 15 bits of its P_Key.
 Addresses = Mapping[int, Mapping[Address, str]]
+OnOpen = Callable[["Port", Endpoint], None]  # is given each new endpoint, before its preloads
 
 
 class Port:
-    def __init__(self, context: Context, device: Device, device_name: str, number: int) -> None:
+    def __init__(
+        self, context: Context, device: Device, device_name: str, number: int, on_open: OnOpen
+    ) -> None:
+        self._on_open = on_open
         self._context = context
         self._device = device
         self.device_name = device_name
@@ -154,7 +158,9 @@ class Port:
     def _open(self, partition: int) -> Endpoint:
         membership, state = self._membership(partition), self.state
         assert membership
-        counters = self._context.totals.part((state.gid.packed[8:], self.number, partition))
+        counters = self._context.totals.part(
+            f"{state.gid.packed[8:].hex()} {self.number} {partition}"
+        )
         info = EndpointInfo(
             self._context,
             self._device,
@@ -171,6 +177,7 @@ class Port:
         self._context.log.info("%s: endpoint is up", info)
         self._unstarted.append(endpoint)
         self._endpoint_added.set()
+        self._on_open(self, endpoint)
         self.preloader.load(endpoint)
         return endpoint
 

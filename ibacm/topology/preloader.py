@@ -33,6 +33,7 @@ class Preloader:
         self._events = 0
         self._is_reloading = False
         self._version = ""
+        self._is_restored = False
         self._done = trio.Event()
         self._done.set()
         self.problems: tuple[Problem, ...] = ()  # of the route file, when it was last read
@@ -60,6 +61,14 @@ class Preloader:
         self._is_trusted = False
         self._events += 1
 
+    def dump(self) -> tuple[bool, str]:
+        return self._is_trusted, self._version
+
+    def restore(self, is_trusted: bool, version: str) -> None:
+        """A restart counts as a reload, but does not read the same file again."""
+        self._is_trusted, self._version, self._is_reloading = is_trusted, version, True
+        self._is_restored = True
+
     def abandon(self) -> None:
         self._done.set()
 
@@ -79,12 +88,20 @@ class Preloader:
     async def _load_routes(self, endpoints: list[Endpoint]) -> None:
         for load in filter(None, (each.cache.route_file for each in endpoints)):
             self._is_trusted &= load.is_trusted
+        options, is_restored, self._is_restored = self._context.options, self._is_restored, False
+        if is_restored and options.route_preload != "none":
+            path = options.route_data_file
+            version = await trio.to_thread.run_sync(_version_of, path, abandon_on_cancel=True)
+            loads = [each.cache.route_file for each in endpoints]
+            if all(load and load.rows and load.version == version for load in loads):
+                self._is_reloading = False
+                return
         block = await self._read(endpoints[0].info)
         for endpoint in endpoints:
             cache, now = endpoint.cache, trio.current_time()
             load = Load(len(block.lids), now, cache.tick(), self._is_trusted, self._version)
             await endpoint.load(load_file(cache, endpoint.info, block, load))
-            if self._context.options.route_preload == "none":
+            if options.route_preload == "none":
                 cache.route_file = None
 
     async def _read(self, info: EndpointInfo) -> RouteBlock:

@@ -115,14 +115,24 @@ class Node:
     def endpoints(self):
         return self.daemon.resolver.endpoints
 
-    async def start(self, *, addresses=True, hosts=(), limits=None, sockets=None, **options):
+    async def start(
+        self, *, addresses=True, hosts=(), limits=None, sockets=None, snapshot=b"", **options
+    ):
         """`addresses` are address lines, None for no file, or True for the machine's own."""
         lines = self.machine.address_lines if addresses is True else addresses
         config = Config(Options(**{**self.cluster.options, **options}), lines, packed_hosts(hosts))
         random = Random(self.cluster.subnet.random.random())
         machine = self.machine
         self.daemon = Daemon(
-            config, machine.fabric, machine, self.log, self.name, limits=limits, random=random
+            config,
+            machine.fabric,
+            machine,
+            self.log,
+            self.name,
+            limits=limits,
+            random=random,
+            snapshot=snapshot,
+            boot_time=trio.current_time,
         )
         await self.cluster.nursery.start(self._run, sockets or Sockets([]))
         return self

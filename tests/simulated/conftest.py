@@ -11,3 +11,13 @@ async def cluster():
     async with open_cluster() as opened:
         opened.options["announce"] = False  # so that lookups by name start cold
         yield opened
+
+
+@pytest.fixture
+def inline_threads(monkeypatch):
+    """Virtual time would run on while a thread reads the file."""
+
+    async def inline(function, *arguments, **_):
+        return function(*arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", inline)

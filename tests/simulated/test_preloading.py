@@ -38,16 +38,6 @@ def routes(tmp_path):
 
 
 @pytest.fixture
-def inline_threads(monkeypatch):
-    """Virtual time would run on while a thread reads the file."""
-
-    async def inline(function, **_):
-        return function()
-
-    monkeypatch.setattr(trio.to_thread, "run_sync", inline)
-
-
-@pytest.fixture
 async def host1(cluster, routes, inline_threads):
     """It has preloaded host2, which runs no daemon."""
     node = await cluster.add().start(hosts=HOSTS, **write_routes(routes, [11, 12]))

@@ -140,6 +140,10 @@ class SimulatedSa:
                 record = bytes(self.find_path(PATH_RECORD.decode(record)))
             elif (mad.method, mad.attribute) == (Method.SET, Attribute.MC_MEMBER_RECORD):
                 record = self._join(port, record)
+            elif (mad.method, mad.attribute) == (Method.GET, Attribute.MC_MEMBER_RECORD):
+                mlid = self._mlids.get(MC_MEMBER_RECORD.decode(record).mgid, 0)
+                if port not in self.members(mlid):
+                    raise _Refusal(SaStatus.NO_RECORDS)
             elif (mad.method, mad.attribute) == (Method.SET, Attribute.INFORM_INFO):
                 self._subscribe(port, asker.qpn, record)
             elif (mad.method, mad.attribute) == (Method.GET, Attribute.LINK_RECORD):

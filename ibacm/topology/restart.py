@@ -1,0 +1,116 @@
+"""What a daemon hands to the next one, and when that may trust it.
+
+No port event reaches us between two daemons. So a restored cache starts suspect, and is as it was
+only once it is clear that there was no event: the gap was short, the port reads the same, and the
+SA still knows our group membership, which a new SM or a pulled cable would have ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import trio
+
+from ..cache import snapshot
+from ..cache.snapshot import Document
+from ..context import Context
+from .endpoint import Endpoint
+from .port import Port
+
+LONGEST_GAP = 10.0  # announcements and notices are missed meanwhile
+
+# What a snapshot with a good checksum but wrong contents could raise.
+_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+
+
+def take_snapshot(context: Context, ports: Iterable[Port], boot_time: float) -> bytes:
+    now, ports = trio.current_time(), list(ports)
+    document = {
+        "boot_time": boot_time,
+        "counters": context.totals.dump(),
+        "statistics": context.statistics.dump(),
+        "first_lids": {guid.hex(): lid for guid, lid in context.first_lids.items()},
+        "endpoints": {
+            _identity(endpoint): {
+                "port": _conditions(endpoint),
+                "route_file": port.preloader.dump(),
+                "cache": snapshot.dump_cache(endpoint.cache, now),
+            }
+            for port in ports
+            for endpoint in port.endpoints
+        },
+    }
+    return snapshot.encode(document)
+
+
+class Restorer:
+    """Gives each endpoint its cache as it opens. Anything wrong means a cold cache."""
+
+    def __init__(self, context: Context, data: bytes, boot_time: Callable[[], float]) -> None:
+        self._context = context
+        self._boot_time = boot_time
+        self._saved_at = 0.0
+        self._endpoints: Document = {}
+        try:
+            document = snapshot.decode(data)
+            self._saved_at = float(document["boot_time"])
+            context.totals.restore(document["counters"])
+            context.statistics.restore(document["statistics"])
+            for guid, lid in document["first_lids"].items():
+                context.first_lids[bytes.fromhex(guid)] = lid
+            self._endpoints = dict(document["endpoints"])
+        except _MALFORMED as error:
+            self._give_up(error)
+
+    def restore(self, port: Port, endpoint: Endpoint) -> None:
+        saved = self._endpoints.pop(_identity(endpoint), None)
+        if saved is None:
+            return
+        cache, gap = endpoint.cache, self._boot_time() - self._saved_at
+        try:
+            snapshot.restore_cache(cache, saved["cache"], trio.current_time() - gap)
+            is_unchanged = 0 <= gap <= LONGEST_GAP and saved["port"] == _conditions(endpoint)
+            port.preloader.restore(*saved["route_file"])
+        except _MALFORMED as error:
+            cache.clear()
+            self._give_up(error)
+            return
+        earlier_epoch = cache.epoch
+        cache.port_event()
+        epoch = cache.epoch
+
+        def conclude(is_still_member: bool) -> None:
+            is_valid = is_still_member and cache.epoch == epoch
+            if is_valid:
+                cache.epoch = earlier_epoch
+                cache.changed()
+            else:
+                port.preloader.distrust()
+            verdict = "valid" if is_valid else "suspect, so each path is checked on its next use"
+            self._context.log.info("%s: the restored cache is %s", endpoint.info, verdict)
+
+        if is_unchanged and not endpoint.peers.obstacle:
+            endpoint.groups.check_membership_first(conclude)
+        else:
+            conclude(False)
+
+    def _give_up(self, error: Exception) -> None:
+        self._endpoints = {}
+        reason = error if type(error) is ValueError else "it is damaged"
+        self._context.report(f"starting with a cold cache: cannot use the snapshot: {reason}")
+
+
+def _identity(endpoint: Endpoint) -> str:
+    """What every cached path holds, so a cache is of no use if any of it has changed."""
+    info = endpoint.info
+    return f"{info.state.gid} {info.state.lid} {info.state.lmc} {info.pkey:#06x}"
+
+
+def _conditions(endpoint: Endpoint) -> Document:
+    state, options = endpoint.info.state, endpoint.info.context.options
+    return {
+        **{name: getattr(state, name) for name in ("sm_lid", "mtu", "rate", "subnet_timeout")},
+        "gids": list(state.gids),
+        "pkeys": list(state.pkeys),
+        "group": [options.addr_prot, options.min_mtu, options.min_rate],
+    }
