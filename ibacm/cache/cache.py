@@ -298,7 +298,9 @@ class Cache:
                 self.locate(gid, lid)
         wanted = key.parameters._replace(dgid=NO_GID)
         for route in self.routes.to_port(key.gid) if key.gid else self.routes.at_lid(key.lid):
-            is_meant = route.parameters == wanted or (route.origin is Origin.GROUP and not record)
+            # As in `deny`, a port that has no plain path has no other.
+            is_denied = not record and (wanted == PLAIN or route.origin is Origin.GROUP)
+            is_meant = is_denied or route.parameters == wanted
             if is_meant and route.template and route.sequence < asked and _fits(route, query):
                 is_wrong = record is None or self.differs(route, record)
                 if is_wrong and route.origin is Origin.TABLE:

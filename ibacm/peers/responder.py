@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import trio
 
-from libacm.addresses import Gid
+from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD
 
 from ..endpoint_info import EndpointInfo
@@ -19,6 +19,7 @@ _MOST_SENDERS = 64  # no send queue is deeper
 
 
 class PendingResponse(NamedTuple):
+    address: Address
     tid: int
     gid: Gid
     lid: int
@@ -66,6 +67,8 @@ class Responder:
     async def _send_queued(self) -> None:
         info = self._info
         async for response, path in self._queued:
+            if response.address not in info.addresses:  # it left us while we waited for the path
+                continue
             target = info.target_along(PATH_RECORD.decode(path), response.qpn)
             try:
                 await info.sender.send(target, PeerResponse(response.tid, [response.mgid]).encode())
