@@ -182,8 +182,8 @@ class Cache:
         return route is not None and route.origin in (Origin.PRELOADED, Origin.TABLE)
 
     def sources(self, now: float) -> list[Source]:
-        hosts = self.addresses.hosts
-        found = [Source("hosts file", len(hosts), True, now - self.addresses.loaded)] * bool(hosts)
+        lines = len(self.addresses.hosts) - len(self.addresses.flushed)
+        found = [Source("hosts file", lines, True, now - self.addresses.loaded)] * bool(lines)
         for kind, load in ("route file", self.route_file), ("table", self.table):
             if load:
                 trusted = load.is_trusted and load.sequence > self.epoch

@@ -103,6 +103,8 @@ def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -
 def flush_routes(cache: Cache) -> Iterator[None]:
     """Those too that no entry shows, such as the routes of addresses that have gone."""
     cache.table = None
+    if cache.route_file:
+        cache.route_file.rows = 0
     return _each_route(cache, lambda route: cache.remove(route, was_wrong=False))
 
 
