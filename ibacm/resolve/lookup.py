@@ -13,7 +13,7 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from libacm.addresses import NO_GID, Address, AddressType
+from libacm.addresses import NO_GID, Address
 from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
@@ -23,13 +23,15 @@ from ..cache.routes import Route
 from ..cache.state import ABSENT, CONTRADICTED, SUSPECT, VALID, Origin, may_serve
 from ..endpoint_info import EndpointInfo
 from ..limits import Quota
-from ..peers.client import AddressClient, count_tries
+from ..peers.client import AddressClient
 from ..retry import Outcome
 from ..sa.client import SaQuery, is_denial
-from ..waiting import Future, Timers, start
+from ..waiting import Timers, start
 from .counters import Count
+from .failure import LookupFailed
 from .requests import Answer, Reply
 from .route_queries import RouteQueries
+from .sampling import Sampling
 
 STALE_AFTER = 0.2  # how long a client waits for a check, before it gets the suspect path
 # After one check has taken that long, stale paths are served at once for this time, or until the
@@ -56,12 +58,6 @@ class Lookup:
     is_overdue: bool = False
 
 
-class LookupFailed(Exception):
-    def __init__(self, outcome: Outcome, *, at_address: bool = False) -> None:
-        self.outcome = outcome
-        self.at_address = at_address
-
-
 class Lookups:
     def __init__(
         self,
@@ -78,7 +74,7 @@ class Lookups:
         self.active: dict[Key, Lookup] = {}
         self.stale_timers = Timers(STALE_AFTER)
         self._sa_was_slow_at = -math.inf
-        self._sample_checked: Future[bool] | None = None
+        self._sampling = Sampling(info.context, cache, self.stale_timers)
         self._is_closed = False
 
     # Requests.
@@ -100,7 +96,7 @@ class Lookups:
         failure, lookup = self._cache.failure(key, now), self.active.get(key)
         if (
             failure
-            or (is_stale and self._is_vouched_for(found, now))
+            or (is_stale and self._sampling.has_spared(found, now))
             or not (lookup or quota.take())
         ):
             if is_stale:
@@ -185,9 +181,7 @@ class Lookups:
     def port_event(self) -> None:
         self._cache.port_event()
         self._sa_was_slow_at = -math.inf
-        checked, self._sample_checked = self._sample_checked, None
-        if checked and not checked.result:
-            checked.set(True)
+        self._sampling.start_over()
 
     def close(self) -> None:
         """Answer all who wait."""
@@ -203,20 +197,18 @@ class Lookups:
     # The lookup.
 
     async def _run(self, lookup: Lookup) -> None:
-        try:
-            while True:
-                try:
-                    found = await self._look_up(lookup)
-                except LookupFailed as failed:
-                    if self._fail(lookup, failed):
-                        continue
-                else:
-                    is_from_group = found.route and found.route.origin is Origin.GROUP
-                    self._answer(lookup, found, is_hit=not (lookup.route_query or is_from_group))
-                    self._time(lookup, found=True)
-                return
-        finally:
-            self._end(lookup)
+        """No `finally`: a daemon that stops leaves its waiting requests to the next one."""
+        while True:
+            try:
+                found = await self._look_up(lookup)
+            except LookupFailed as failed:
+                if self._fail(lookup, failed):
+                    continue
+            else:
+                is_from_group = found.route and found.route.origin is Origin.GROUP
+                self._answer(lookup, found, is_hit=not (lookup.route_query or is_from_group))
+                self._time(lookup, found=True)
+            return self._end(lookup)
 
     async def _look_up(self, lookup: Lookup) -> Found:
         last_round = trio.current_time() + _LAST_ROUND_STARTS
@@ -227,8 +219,8 @@ class Lookups:
             except LookupFailed as failed:
                 await self._look_elsewhere(lookup, port, failed)
             found = self._find(lookup)
-            is_vouched_for = self._is_vouched_for(found, lookup.asked_at)
-            if found.state is VALID or (self._may_serve(found) and is_vouched_for):
+            is_spared = self._sampling.has_spared(found, lookup.asked_at)
+            if found.state is VALID or (self._may_serve(found) and is_spared):
                 return found
             if trio.current_time() > last_round:
                 break
@@ -288,7 +280,7 @@ class Lookups:
             return
         if route and state is SUSPECT:
             self._start_timer(lookup)
-            if await self._sample_agrees(route):
+            if await self._sampling.spares(route):
                 return
         # OpenSM scans every port for a query by LID, so it is asked by GID if we know that.
         is_known = route and route.state is not CONTRADICTED and not route.is_for_lid
@@ -307,8 +299,7 @@ class Lookups:
         by_name = not lookup.key.is_port
         lookup.route_query = self.routes.ask(port, by_name=by_name, can_wait=lookup.is_remote)
         outcome = await lookup.route_query
-        if self._sample_checked and self._cache.sample.is_decided:
-            self._sample_checked.set(True)
+        self._sampling.note_answer()
         return outcome
 
     async def _check_route(self, lookup: Lookup, port: Key) -> None:
@@ -371,32 +362,6 @@ class Lookups:
         recent = max(self._info.sa.last_answer, now - _SLOW_SA_HOLDS)
         return self._sa_was_slow_at > recent and self._cache.state_of(found.route, now) is SUSPECT
 
-    def _is_outside_sample(self, route: Route) -> bool:
-        """Whether it is a table's route, in doubt only through an event, and not to be checked."""
-        is_from_table = route.origin is Origin.TABLE and route.state is VALID
-        is_sampled = is_from_table and self._context.options.serve_stale
-        return is_sampled and not self._cache.sample.admits(route.gid)
-
-    async def _sample_agrees(self, route: Route) -> bool:
-        """Wait for the sample's checks, but no longer than for a check of the route itself."""
-        if not self._is_outside_sample(route):
-            return False
-        if self._sample_checked is None:
-            self._sample_checked = Future()
-            self.stale_timers.start(functools.partial(self._sample_checked.set, True))
-        if self._cache.sample.is_decided:
-            self._sample_checked.set(True)
-        await self._sample_checked
-        return self._is_outside_sample(route)
-
-    def _is_vouched_for(self, found: Found, now: float) -> bool:
-        """Whether the sample's checks stand for that of this path."""
-        address, route, _ = found
-        if not (route and self._sample_checked and self._sample_checked.result):
-            return False
-        has_address = address is None or self._cache.state_of(address, now) is VALID
-        return has_address and self._is_outside_sample(route)
-
     # The end.
 
     def _answer(self, lookup: Lookup, found: Found, *, is_hit: bool = True) -> None:
@@ -408,7 +373,9 @@ class Lookups:
         """Answer those who wait. True if a suspect route should still be checked until it ends."""
         outcome, found, key = failed.outcome, self._find(lookup), lookup.key
         is_stale = self._may_serve(found) and not is_denial(outcome)
-        self._report(lookup, failed, is_stale)
+        if lookup.started is not None and not self._is_closed:
+            self._time(lookup, found=False)
+            failed.report(self._info, lookup.address, is_stale=is_stale)
         if is_stale:
             lookup.is_overdue = True
             self._answer(lookup, found)
@@ -419,32 +386,12 @@ class Lookups:
                 return True
         if is_denial(outcome) and found.address:
             self._cache.forget_address(key.destination)
-        if outcome.is_answer or outcome.status not in (Status.ENOMEM, Status.ENOTCONN):
+        if not failed.was_not_sent:
             gid = found.address.gid if found.address else b""
             self._cache.fail(key, outcome.status, gid, trio.current_time())
         waiters, lookup.waiters = lookup.waiters, []
         self._refuse(waiters, outcome.status)
         return False
-
-    def _report(self, lookup: Lookup, failed: LookupFailed, is_stale: bool) -> None:
-        """Each kind has a line of its own here, since the log's allowance is for each line."""
-        outcome, report = failed.outcome, self._context.report
-        if lookup.started is None or self._is_closed:
-            return
-        self._time(lookup, found=False)
-        kind = "LID " if lookup.address.type is AddressType.LID else ""
-        start = f"{self._info}: cannot resolve {kind}{lookup.address}"
-        end = "; serving the last known path meanwhile" * is_stale
-        asked = f"asked the SA at LID {self._info.state.sm_lid} {count_tries(outcome.tries)}"
-        if outcome.status == Status.ENOMEM and not outcome.is_answer:
-            report(f"{start}: {outcome.reason}{end}")
-        elif failed.at_address:
-            report(f"{start}: address stage: {outcome.reason}{end}")
-        elif is_denial(outcome) and outcome.tries:
-            cause = "so the port is probably down, gone or not in this partition"
-            report(f"{start}: route stage: {asked}: {outcome.reason}, {cause}")
-        else:
-            report(f"{start}: route stage: {asked}: {outcome.reason}{end}")
 
     def _time(self, lookup: Lookup, *, found: bool) -> None:
         if lookup.started is not None:

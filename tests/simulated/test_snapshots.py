@@ -1,5 +1,6 @@
 """What a restart keeps of the cache, and when it may be served unchecked."""
 
+import gc
 import json
 import logging
 from pathlib import Path
@@ -174,3 +175,12 @@ async def test_the_first_format_opens_whole(autojump_clock, cluster, used):
     assert used.counters == counters
     assert used.statistics.found.counts[0] == 3 and "LID 99" in used.statistics.last_errors[0][1]
     assert used.ask(13, nodelay=True).status == Status.ENODATA
+
+
+async def test_a_daemon_that_has_stopped_answers_nobody(autojump_clock, cluster):
+    """The next daemon answers them, and a second reply would put librdmacm out of step."""
+    (host1,) = await cluster.start_hosts(1)
+    pending = host1.ask("absent")
+    await host1.stop()
+    gc.collect()
+    assert pending.answers == []
