@@ -16,7 +16,7 @@ _LINK_LOCAL = b"\xfe\x80"
 def read_node_sets(arguments: Iterable[str]) -> list[str]:
     """Without repeats. Each argument gives at least one."""
     try:
-        return list(dict.fromkeys(host for each in arguments for host in read_hosts(each)))
+        return list(dict.fromkeys(read_hosts(*arguments)))
     except ValueError as error:
         raise Failure(error, Exit.USAGE) from None
 

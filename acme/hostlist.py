@@ -1,7 +1,8 @@
-"""The hosts after `-P`: a node set, `@FILE`, or `@-` for standard input."""
+"""Hosts as a command line gives them: a node set, `@FILE`, or `@-` for standard input."""
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import tempfile
@@ -9,48 +10,136 @@ import tempfile
 from ibacm.config import lines
 from libacm.services import parse_service
 
-from .nodeset import MAX_NAMES, expand
+from .hostcolumns import LineError, host_entries
+from .nodeset import MAX_NAMES, Budget, expand
 
-# Quotes and semicolons come from spreadsheets, and `slots=4` from MPI host files.
-_NOT_A_HOST = re.compile(r"""["';]|#.*|\s\w[\w-]*\s*=\s*\S+""")
-
-
-def read_hosts(argument: str) -> list[str]:
-    """Raises ValueError, naming the file and the line."""
-    if not argument.startswith("@"):
-        return expand(argument)
-    if argument != "@-":
-        return _read_file(argument[1:], argument[1:])
-    # The reader opens files by name, and /dev/stdin cannot be opened if it is a socket.
-    with tempfile.TemporaryFile() as copy:
-        copy.write(sys.stdin.buffer.read(lines.MAX_FILE_SIZE + 1) if sys.stdin else b"")
-        copy.flush()
-        return _read_file(f"/proc/self/fd/{copy.fileno()}", "standard input")
+_MAX_INCLUDE_DEPTH = 20
+_INCLUDE = re.compile(r"""#include\s+["<]?([^\s">]+)[">]?\s*(?:#.*)?""")
+# `user@cn1:22` is for ssh, and so is its port. Slurm counts tasks as `cn1*4`, and LSF as `4*cn1`.
+_LOGIN = re.compile(r"[\w.:-]+@(.+?)(?:(?<=[^:]):[0-9]+)?")
+_COUNTED = re.compile(r"(?:[0-9]+\*)?(.+?)(?:\*[0-9]+)?")
+# MPICH and Intel MPI count processes as `cn1:4`. From 1024 up, the number is taken for a port.
+_PROCESSES = re.compile(r"([^:/]+):([0-9]{1,4})")
+_HOST = re.compile(
+    r"\w[\w.-]*(:[0-9]+)?"
+    r"|\[?[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(?:%[\w.-]+)?(?:\](:[0-9]+)?)?"
+    r"|\.*/.*|[\w.-]+/(?![0-9]).*"  # a socket's path, but not PBS's cn1/0 or a network's /24
+)
 
 
-def hosts_on_line(text: str) -> list[str]:
-    node_set = _NOT_A_HOST.sub(" ", text)
-    hosts = expand(node_set) if node_set.replace(",", " ").strip() else []
-    for host in hosts:
-        parse_service(host)
-    return hosts
+def read_hosts(*arguments: str) -> list[str]:
+    """A file gives each host once. Raises ValueError, naming the file and the line."""
+    budget = Budget()
+    sources = [_HostFile(each[1:], budget) if each.startswith("@") else each for each in arguments]
+    for source in sources:
+        if isinstance(source, str):
+            budget.reserve(source)
+    return [
+        host
+        for source in sources
+        for host in (expand(source) if isinstance(source, str) else source.hosts())
+    ]
 
 
-def _read_file(path: str, name: str) -> list[str]:
-    report = lines.Report(path)
-    hosts: list[str] = []
-    try:
-        for number, text in lines.read_lines(report):
+class _HostFile:
+    """A file and those that it includes, measured in full before any node set is expanded."""
+
+    def __init__(self, path: str, budget: Budget) -> None:
+        self._budget = budget
+        self._folder = os.path.dirname(path)
+        self._paths: set[str] = set()
+        self._node_sets: dict[str, str] = {}  # with the place where each was first seen
+        self._name = "standard input" if path == "-" else path
+        if path != "-":
+            self._read(path, self._name, 0)
+            return
+        # The reader opens files by name, and /dev/stdin cannot be opened if it is a socket.
+        with tempfile.TemporaryFile() as copy:
+            copy.write(sys.stdin.buffer.read(lines.MAX_FILE_SIZE + 1) if sys.stdin else b"")
+            copy.flush()
+            self._read(f"/proc/self/fd/{copy.fileno()}", self._name, 0)
+
+    def hosts(self) -> list[str]:
+        hosts: dict[str, str] = {}
+        for node_set, place in self._node_sets.items():
             try:
-                hosts += hosts_on_line(text)
+                for host in expand(node_set):
+                    _check(host)
+                    hosts.setdefault(host if "/" in host else host.lower(), host)
             except ValueError as error:
-                report.add(number, str(error.args[-1]))
-            if len(hosts) > MAX_NAMES:
-                raise ValueError(f"{name} has more than {MAX_NAMES:,} hosts")
-    except lines.ConfigError as error:
-        raise ValueError(f"{name} {error.problem.message}") from None
+                raise ValueError(f"{place}: {error.args[-1]}") from None
+        if not hosts:
+            raise ValueError(f"{self._name} names no host")
+        return list(hosts.values())
+
+    def _read(self, path: str, name: str, depth: int, included_at: str = "") -> None:
+        try:
+            texts, includes = _read_lines(path)
+            self._paths.add(os.path.realpath(path))
+            entries = [(number, entry, False) for number, entry in host_entries(texts)]
+        except lines.ConfigError as error:
+            raise ValueError(f"{included_at}{name} {error.problem.message}") from None
+        except LineError as error:
+            raise ValueError(f"{name}:{error.line}: {error}") from None
+        entries += [(number, file, True) for number, file in includes.items()]
+        for number, entry, is_file in sorted(entries, key=lambda each: each[0]):
+            if is_file:
+                self._include(entry, f"{name}:{number}", depth + 1)
+            else:
+                self._add(_bare(entry), f"{name}:{number}")
+
+    def _add(self, node_set: str, place: str) -> None:
+        if node_set not in self._node_sets:
+            self._node_sets[node_set] = place
+            try:
+                self._budget.reserve(node_set)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+
+    def _include(self, file: str, place: str, depth: int) -> None:
+        """As in pdsh, a bare name is looked for beside the first file."""
+        path = file if file.startswith(("./", "../")) else os.path.join(self._folder, file)
+        if depth > _MAX_INCLUDE_DEPTH:
+            raise ValueError(f"{place}: #include is nested more than {_MAX_INCLUDE_DEPTH} deep")
+        if "\0" in path or os.path.realpath(path) not in self._paths:
+            self._read(path, path, depth, f"{place}: the included file ")
+
+
+def _read_lines(path: str) -> tuple[dict[int, str], dict[int, str]]:
+    """The distinct lines, and the files of pdsh's `#include`, each by line number."""
+    report = lines.Report(path)
+    seen: set[str] = set()  # PBS and LSF repeat a host's line for each of its cores
+    texts, includes = {}, {}
+    for number, line in lines.numbered_lines(path):
+        if line in seen:
+            continue
+        seen.add(line)
+        if include := _INCLUDE.fullmatch(line.strip().lstrip("\ufeff")):
+            includes[number] = include[1]
+        elif text := lines.before_comment(lines.content(line, number, report)).rstrip():
+            texts[number] = text
+            if len(texts) > MAX_NAMES:
+                raise LineError(number, f"there are more than {MAX_NAMES:,} different lines")
     if report.problems:
-        raise ValueError(f"{name}:{report.problems[0].line}: {report.problems[0].message}")
-    if not hosts:
-        raise ValueError(f"{name} names no host")
-    return hosts
+        raise LineError(report.problems[0].line, report.problems[0].message)
+    return texts, includes
+
+
+def _bare(entry: str) -> str:
+    """A host or node set without the user or count that goes with it."""
+    for form in _LOGIN, _COUNTED:
+        if match := form.fullmatch(entry):
+            entry = match[1]
+    match = _PROCESSES.fullmatch(entry)
+    return match[1] if match and int(match[2]) < 1024 else entry
+
+
+def _check(host: str) -> None:
+    match = _HOST.fullmatch(host)
+    if not match or match[1] or host[0] == "[":
+        parse_service(host)
+    if not match:
+        raise ValueError(
+            f"{lines.quoted(host)} is not a host; groups, exclusions and other columns are not "
+            "read, so give one host or node set on each line"
+        )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import sys
+from collections.abc import Iterable
 
 from libacm import AcmError
+from libacm.addresses import printable
 
 from .terminal import complain, print_json
 
@@ -21,6 +24,18 @@ def error_record(error: AcmError | None) -> dict[str, object] | None:
     return {"type": type(error).__name__, "errno": error.errno, "message": error.strerror}
 
 
+def inert(text: str) -> str:
+    """Text that no spreadsheet takes for a formula, even one that splits cells at semicolons."""
+    text = printable(text).replace(";", r"\x3b")
+    return f"'{text}" if text.lstrip(' "').startswith(("=", "+", "-", "@")) else text
+
+
+def write_csv(rows: Iterable[Iterable[object]]) -> None:
+    """All CSV is printed through this."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows([inert(str(cell)) for cell in row] for row in rows)
+
+
 class Report:
     def __init__(self, as_json: bool) -> None:
         self.service = ""
@@ -31,6 +46,10 @@ class Report:
     def line(self, text: str = "") -> None:
         if not self._as_json:
             print(text)
+
+    def row(self, *cells: object) -> None:
+        if not self._as_json:
+            write_csv([cells])
 
     def heading(self, text: str) -> None:
         """A line that is printed once, however many services are asked."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+
 import anyio
-import anyio.to_thread
 
 from .steps import InThread, Pause, Ready, Result, Steps
 
@@ -20,16 +21,22 @@ async def run_steps(steps: Steps[Result]) -> Result:
 
 
 async def _wait(step: Ready | Pause | InThread) -> None:
-    if isinstance(step, Pause):
-        await anyio.sleep(step.seconds)
-        return
-    with anyio.move_on_after(step.seconds):
-        if isinstance(step, Ready):
+    if isinstance(step, Ready):
+        with anyio.move_on_after(step.seconds):
             await (anyio.wait_writable if step.writable else anyio.wait_readable)(step.socket)
-            return
-        # Under the shared limit on threads, 40 slow name lookups would hold up all the others.
-        limiter = anyio.CapacityLimiter(1)
-        try:
-            await anyio.to_thread.run_sync(step.function, abandon_on_cancel=True, limiter=limiter)
-        except RuntimeError:  # out of threads; the caller asks again
-            await anyio.sleep(0.05)
+    elif isinstance(step, InThread):
+        await _run_in_thread(step)
+    else:
+        await anyio.sleep(step.seconds)
+
+
+async def _run_in_thread(step: InThread) -> None:
+    """Not in anyio's worker threads: under asyncio, a stuck one would delay the program's exit."""
+    thread = threading.Thread(target=step.function, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # out of threads; the caller asks again
+        await anyio.sleep(0.05)
+    began = anyio.current_time()
+    while thread.is_alive() and (waited := anyio.current_time() - began) < step.seconds:
+        await anyio.sleep(min(0.001 + waited / 4, step.seconds - waited))

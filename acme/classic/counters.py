@@ -22,14 +22,14 @@ def show_counters(client: Client, flags: Flags, report: Report) -> bool:
         else:
             _show(flags.endpoint or None, client.perf(flags.endpoint), flags, report)
     except AcmError as error:
-        report.line(f"{report.service}: Failed to query perf data: {reason(error)}")
+        report.row(f"{report.service}: Failed to query perf data: {reason(error)}")
         report.record(error, counters=None)
         return False
     return True
 
 
 def _of_source(client: Client, flags: Flags, report: Report) -> tuple[str, Counters]:
-    (source,) = read_sources(flags.sources or (), flags.address_format, flags.patience)
+    (source,) = read_sources(flags.sources or (), flags.address_format, flags.call_timeout)
     if source.format not in "in":
         report.line(f"Unsupported src_type {ord(source.format)}")
         raise bad_argument("-P s takes a name or an IP address")
@@ -55,5 +55,5 @@ def _show(endpoint: int | str | None, counters: Counters, flags: Flags, report: 
             report.line(f"{title} : {count}")
     else:
         report.heading(",".join(["svc", *COUNTER_TITLES]))
-        report.line(",".join([report.service, *map(str, counters)]))
+        report.row(report.service, *counters)
     report.record(endpoint=endpoint, counters=counters._asdict())

@@ -7,7 +7,6 @@ from collections import Counter
 import attrs
 
 from libacm import AcmError, Client, Endpoint
-from libacm.addresses import printable
 from libacm.errors import bad_argument
 
 from ..report import Report, reason
@@ -18,7 +17,7 @@ def show_endpoints(client: Client, flags: Flags, report: Report) -> bool:
     try:
         indexed = _index_within_ports(client.endpoints())
     except AcmError as error:
-        report.line(f"{report.service}: Failed to query endpoints: {reason(error)}")
+        report.row(f"{report.service}: Failed to query endpoints: {reason(error)}")
         report.record(error)
         return False
     chosen = [(index, endpoint) for index, endpoint in indexed if flags.endpoint in (0, index)]
@@ -30,7 +29,7 @@ def show_endpoints(client: Client, flags: Flags, report: Report) -> bool:
         guid = f"{endpoint.guid:#018x}"
         cells = report.service, guid, endpoint.port, f"{endpoint.pkey:#06x}", index
         report.heading("svc,guid,port,pkey,ep_index,prov,addr_0,addresses")
-        report.line(printable(",".join([*map(str, cells), endpoint.provider, *endpoint.addresses])))
+        report.row(*cells, endpoint.provider, *endpoint.addresses)
         # As text, since many JSON readers round numbers of over 53 bits.
         report.record(**{**attrs.asdict(endpoint), "guid": guid, "ep_index": index})
     return True

@@ -14,7 +14,7 @@ import attrs
 from ibacm import __version__
 from libacm.steps import DEFAULT_TIMEOUT
 
-from ..nodeset import expand
+from ..nodeset import MAX_NAMES, expand
 
 USAGE = """\
 usage: acme -d DEST [-s SOURCE] [-f FORMAT] [-v] [-c] [-C N]    resolve paths
@@ -22,7 +22,7 @@ usage: acme -d DEST [-s SOURCE] [-f FORMAT] [-v] [-c] [-C N]    resolve paths
        acme -P [row|col|all|s|N]                                show counters
        acme -P HOSTS [--watch SECONDS | --prometheus]           ... of a fleet, as CSV
        acme [-A [FILE]] [-O [FILE]] [-D FOLDER] [-V]            write default files
-       acme WORD [--help]
+       acme SUBCOMMAND [--help]
 
 Resolving:
   -d DEST      names, IP addresses, LIDs or GIDs, such as 'node[01-16],login1'
@@ -54,7 +54,7 @@ Files:
   -D FOLDER    in this folder (/etc/rdma)
   -V           and say what is written
 
-Words:
+Subcommands:
   status, cache, reload, metrics   look into the daemon and steer it
   check, doctor                    find what is wrong with the files or the node
   monitor, resource                the kernel's RDMA devices and their resources
@@ -101,7 +101,7 @@ class Flags:
     folder: str | None
 
     @property
-    def patience(self) -> float:
+    def call_timeout(self) -> float:
         """The time-out of everything but the fleet forms."""
         return self.timeout or DEFAULT_TIMEOUT
 
@@ -225,5 +225,10 @@ def _check_together(flags: Flags) -> None:
         raise UsageError("-s needs -d or -P s")
     if flags.perf == "s" and len(flags.sources or ()) != 1:
         raise UsageError("-P s needs one address, given with -s")
+    lookups = math.prod(
+        len(each or [0]) for each in (flags.services, flags.sources, flags.destinations)
+    )
+    if lookups > MAX_NAMES:
+        raise UsageError(f"-S, -s and -d make {lookups:,} lookups, more than {MAX_NAMES:,}")
     if not (flags.asks_fleet or flags.asks_daemon or flags.writes_files):
         raise UsageError("nothing to do")

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
 
 def _ask(service: str | None, flags: Flags, report: Report) -> int:
-    with libacm.Client(service, flags.patience) as client:
+    with libacm.Client(service, flags.call_timeout) as client:
         try:
             report.service = run(client, operations.connect)
         except libacm.AcmError as error:
@@ -71,6 +71,6 @@ def _unreachable(service: str | None, error: libacm.AcmError, report: Report) ->
         reason, status = cause.strerror, cause.errno
     else:
         reason, status = os.strerror(error.errno or 0), error.errno if "/" in report.service else 0
-    report.line(f"{report.service},unable to contact service: {reason}")
+    report.row(report.service, f"unable to contact service: {reason}")
     report.record(error=error)
     return status or FAILED

@@ -40,7 +40,7 @@ _C_FUNCTIONS = {"i": "ip", "n": "name", "l": "path", "g": "path"}
 class _Lookup:
     destination: Operand
     source: Operand | None
-    complaint: str | None = None  # C's own line, for text that is not in its format
+    parse_error: str | None = None  # C's own line, for text that is not in its format
     answer: Answer | None = None  # to the last repetition
     errors: list[AcmError] = attrs.Factory(list)
     verification: Outcome | None = None
@@ -53,7 +53,7 @@ class _Lookup:
         except ValueError as error:
             return bad_argument(error)
         if source and source.is_ip and destination.is_ip and source.type != destination.type:
-            self.complaint = "source and destination address families don't match"
+            self.parse_error = "source and destination address families don't match"
             return bad_argument("give both as IPv4 or both as IPv6")
         return address_query(destination, source, flags)
 
@@ -62,7 +62,7 @@ class _Lookup:
             return operand.address()
         except ValueError:
             if operand.format in "ig":
-                self.complaint = f"inet_pton error on {role} address ({operand}): 0x0"
+                self.parse_error = f"inet_pton error on {role} address ({operand}): 0x0"
             raise
 
     @property
@@ -73,8 +73,8 @@ class _Lookup:
 
 
 def show_paths(client: Client, flags: Flags, report: Report) -> bool:
-    destinations = read_operands(flags.destinations or (), flags.address_format, flags.patience)
-    sources = read_sources(flags.sources or (), flags.address_format, flags.patience)
+    destinations = read_operands(flags.destinations or (), flags.address_format, flags.call_timeout)
+    sources = read_sources(flags.sources or (), flags.address_format, flags.call_timeout)
     lookups = [_Lookup(*pair) for pair in itertools.product(destinations, sources)]
     lookups = lookups or [_Lookup(destination, None) for destination in destinations]
     _resolve(client, lookups, flags)
@@ -114,7 +114,7 @@ def _show(lookup: _Lookup, flags: Flags, report: Report) -> None:
         report.line(f"Source: {source}")
     function = f"ib_acm_resolve_{_C_FUNCTIONS[lookup.destination.format]}"
     for error in lookup.errors:
-        report.line(lookup.complaint or f"{function} failed: {reason(error)}")
+        report.line(lookup.parse_error or f"{function} failed: {reason(error)}")
     if path:
         report.line(_PATH_LINES.format(path))
     verified = None if lookup.verification is None else isinstance(lookup.verification, Answer)

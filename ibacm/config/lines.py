@@ -70,12 +70,15 @@ class Report:
 
 def read_lines(report: Report) -> Iterator[tuple[int, str]]:
     """The number and the content of each line that has any. Raises `ConfigError`."""
-    number = 0
-    for chunk in read_chunks(report.file):
-        for line in chunk.removesuffix("\n").split("\n"):
-            number += 1
-            if text := content(line, number, report):
-                yield number, text
+    for number, line in numbered_lines(report.file):
+        if text := content(line, number, report):
+            yield number, text
+
+
+def numbered_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Every line as it is, comments included. Raises `ConfigError`."""
+    chunks = read_chunks(path)
+    return enumerate((line for chunk in chunks for line in chunk.removesuffix("\n").split("\n")), 1)
 
 
 def content(line: str, number: int, report: Report) -> str:

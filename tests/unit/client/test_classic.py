@@ -1,5 +1,6 @@
 """The classic flags, against scripted daemons. The lab compares them with C's recorded runs."""
 
+import csv
 import json
 import os
 import signal
@@ -256,3 +257,18 @@ def test_a_closed_stream_does_not_disturb_the_other(start, run_folder):
     process = spawn("-P", str(run_folder / "missing"), preexec_fn=lambda: os.close(2))
     assert process.communicate()[0].splitlines()[1:] == [f"{run_folder}/missing,,,,,,,"]
     assert process.returncode == 1
+
+
+def test_no_cell_of_any_csv_is_a_formula(acme, start, run_folder, monkeypatch):
+    monkeypatch.chdir(run_folder)
+    (run_folder / "=a").mkdir()
+    daemon = start(Daemon(run_folder / "=a/s"))
+    daemon.endpoints = [(1, 0xFFFF, ["=cmd|x,1", 'a"b', "c;@d", "plain"])]
+
+    def rows(*flags):
+        return list(csv.reader(acme(*flags)[1].splitlines()))
+
+    service, *cells = rows("-S", "=a/s", "-e")[1]
+    assert (service, cells[5:]) == ("'=a/s", ["'=cmd|x,1", 'a"b', r"c\x3b@d", "plain"])
+    assert rows("-S", "=a/s", "-P")[1][0] == "'=a/s"
+    assert rows("-S", "=a/gone", "-P")[0][0] == "'=a/gone"

@@ -192,3 +192,16 @@ print(slow & set(sys.modules))
 print(libacm.aio.connect.__module__)
 """
     assert python(script, start(Daemon()).service).endswith("set()\nlibacm.aio\n")
+
+
+def test_a_stuck_name_lookup_does_not_keep_an_asyncio_program_alive():
+    script = """
+import asyncio, socket, threading, libacm
+
+socket.getaddrinfo = lambda *arguments, **keywords: threading.Event().wait()
+try:
+    asyncio.run(libacm.aio.Client("stuck", 0.05).perf())
+except libacm.ServiceTimeout:
+    print("timed out")
+"""
+    assert python(script) == "timed out\n"

@@ -48,3 +48,7 @@ def test_folding_leaves_odd_names_alone():
     assert (
         fold(["n03", "n01", "n02", "n01", "fe80::1", "@all", "a!b"]) == "n[01-03],@all,a!b,fe80::1"
     )
+
+
+def test_folding_keeps_ports():
+    assert fold(["n2:7000", "n1:7000", "m:7000", "n3"]) == "n3,m:7000,n[1-2]:7000"

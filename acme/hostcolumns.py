@@ -1,0 +1,182 @@
+"""Which words of a host file name hosts, in the layouts that cluster tools write."""
+
+from __future__ import annotations
+
+import csv
+import ipaddress
+import re
+from collections.abc import Iterator, Mapping
+
+from ibacm.config.lines import quoted
+
+from .nodeset import split
+
+_ADVICE = "give one host or node set on each line"
+_TITLE = re.compile(r"node_?list|node_?name|host[_ ]?names?", re.IGNORECASE)
+_SHORT_TITLE = re.compile(r"hosts?|v?node|name", re.IGNORECASE)  # alone, these may be hosts
+# A rule under the titles, the date above `sinfo -l`, qhost's summary, and an empty partition.
+_NO_HOST = re.compile(
+    r"-{3}[-\s]*|\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|global(\s+-)+|.*\s0\s+n/a"
+    r"|NodeName=DEFAULT\s.*"
+)
+_EMPTY_OR_TOTAL = re.compile(r'[,;|"\s]*(totals?[,;|:"\s].*)?', re.IGNORECASE)
+_ONE_FIELD = re.compile(
+    r"(?:NodeName=|rank\s+\d+\s*=\s*"  # slurm.conf, and Open MPI's rank file
+    r"|\S+\s+(?:up|down|drain|inact)\s+(?:infinite|[\d:-]+)\s+\d+\s+[a-z]\S*\s+)"  # sinfo -h
+    r"(\S+)(?:\s+\w+=.*)?"
+)
+# MPI's `slots=4`. In Torque's nodes file, bare properties follow `np=4`.
+_ATTRIBUTES = re.compile(r"\s(?:np|gpus)=.*|\s\w[\w-]*\s*=\s*\S+|:ppn=\S+")
+# States of Slurm, PBS and LSF, and the usual user in pssh's second column.
+_STATE = re.compile(
+    r"(idle|alloc(ated)?|mix(ed)?|drain(ed|ing)?|drng|down|comp(leting)?|resv|reserved|maint|unk"
+    r"|unknown|free|offline|job-\w+|state-unknown|ok|closed(_\w+)?|unavail|unreach|root)[*~#!%$@^-]?"
+)
+_LOCAL_NAME = re.compile(r"localhost\d?(\..*)?|ip6-\w+|ipv6-\w+|broadcasthost")
+_NUMBER = re.compile(r"0[xX][0-9a-fA-F]+|[0-9\[\],-]+")
+_NAME = re.compile(r"[A-Za-z][\w.-]*")
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, message: object) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def host_entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str]]:
+    """Each host or node set, with the number of its line. Raises `LineError`."""
+    layout = _Layout(is_one_line=len(lines) == 1)
+    for number, text in lines.items():
+        try:
+            yield from ((number, entry) for entry in layout.entries(number, text))
+        except ValueError as error:
+            raise LineError(number, error) from None
+    layout.check_columns()
+
+
+class _Layout:
+    """What the lines so far show of one file's layout."""
+
+    def __init__(self, is_one_line: bool) -> None:
+        self._is_one_line = is_one_line
+        self._titles: list[str] = []
+        self._delimiter: str | None = None
+        self._column = 0
+        self._has_commas = False
+        self._lists: dict[int, list[str]] = {}  # by line: those that were taken as all hosts
+        self._addresses: dict[str, dict[tuple[int, bool], str]] = {}  # of /etc/hosts, by name
+
+    def entries(self, number: int, text: str) -> list[str]:
+        if _NO_HOST.fullmatch(text) or self._take_titles(text):
+            return []
+        if self._titles:
+            return [] if _EMPTY_OR_TOTAL.fullmatch(text) else split(self._cell(text))
+        if field := _ONE_FIELD.fullmatch(text):
+            return split(field[1])
+        # Quotes and semicolons come from spreadsheets.
+        text = re.sub("[\"';]", " ", _ATTRIBUTES.sub(" ", text))
+        words = split(text)
+        # A list of LIDs is all numbers, such as `11 0xc`.
+        if len(words) > 1 and not all(map(_NUMBER.fullmatch, words)):
+            if _STATE.fullmatch(words[1]):
+                return words[:1]
+            if words[1].isdigit() and not words[0].isdigit():
+                return self._counted(words)
+            if "," not in text and all(map(_NAME.fullmatch, words[1:])) and _is_ip(words[0]):
+                return self._etc_hosts(words[0], words[1].lower())
+            if odd := next((word for word in words if word.isdigit()), None):
+                raise ValueError(f"{quoted(odd)} is a number, not a host; {_ADVICE}")
+        if words:
+            self._lists[number] = words
+            self._has_commas = self._has_commas or "," in text
+        return words
+
+    def check_columns(self) -> None:
+        """Refuse what reads as a list of hosts line by line, but is a table as a whole."""
+        firsts = {words[0] for words in self._lists.values()}
+        seen: set[tuple[int, str]] = set()
+        for number, words in self._lists.items():
+            for cell in enumerate(words):
+                if cell[1] not in firsts and cell in seen:
+                    raise LineError(number, f"{quoted(cell[1])} repeats as a column; {_ADVICE}")
+                if cell[0]:
+                    seen.add(cell)
+        rows = self._lists.values()
+        are_unlike = all(len(set(map(_has_digit, words[:2]))) > 1 for words in rows)
+        if len(rows) > 1 and are_unlike and not self._has_commas:
+            number, words = next(iter(self._lists.items()))
+            raise LineError(
+                number, f"{quoted(words[0])} and {quoted(words[1])} look like columns; {_ADVICE}"
+            )
+
+    def _take_titles(self, text: str) -> bool:
+        found = re.search("[,;|\t]", text)
+        delimiter = found[0] if found else None
+        titles = _cells(text, delimiter)
+        columns = [index for index, title in enumerate(titles) if _TITLE.fullmatch(title)]
+        if columns and self._lists:
+            raise ValueError("column titles stand below other text; put a # before that text")
+        is_first = not (self._titles or self._lists or self._addresses)
+        if not columns and is_first and len(titles) > 1 and not _has_digit(text):
+            columns = [index for index, title in enumerate(titles) if _SHORT_TITLE.fullmatch(title)]
+        if columns:
+            self._titles, self._delimiter, self._column = titles, delimiter, columns[0]
+        return bool(columns)
+
+    def _cell(self, text: str) -> str:
+        """The host column of a row. A cell with a space in it, or none, moves those after it."""
+        if len(self._titles) == 1:
+            return text.strip("\"'")
+        cells = _cells(text, self._delimiter)
+        if self._column == 0 or len(cells) == len(self._titles):
+            return cells[self._column]
+        is_last = self._column == len(self._titles) - 1
+        if is_last and len(cells) > len(self._titles) and not self._delimiter:
+            return cells[-1]
+        raise ValueError(f"{len(cells)} columns stand under {len(self._titles)} titles; {_ADVICE}")
+
+    def _counted(self, words: list[str]) -> list[str]:
+        """A host and a count, as from `sinfo -N -h` and SGE, or LSF's line of such pairs."""
+        hosts, counts = words[::2], words[1::2]
+        are_pairs = len(hosts) == len(counts) and all(map(str.isdigit, counts))
+        are_pairs = are_pairs and all(re.fullmatch(r"(?!\d+$)[\w.-]+", host) for host in hosts)
+        are_alike = all(map(_has_digit, hosts[1:]))
+        if are_pairs and are_alike and (self._is_one_line or len(hosts) == 1):
+            return hosts
+        # In `batch 4 cn[1-4]` the hosts come last.
+        later = [word for word in words[2:] if _NAME.fullmatch(word) and _has_digit(word)]
+        if are_pairs or "[" in "".join(words[2:]) or (later and not _has_digit(words[0])):
+            raise ValueError(f"it is unclear which column has the hosts; {_ADVICE}")
+        return words[:1]
+
+    def _etc_hosts(self, address: str, name: str) -> list[str]:
+        """The address, unless the same machine has one of another kind above."""
+        if _LOCAL_NAME.fullmatch(name):
+            return []
+        parsed = ipaddress.ip_address(address)
+        known = self._addresses.setdefault(name, {})
+        is_new = not known
+        if (earlier := known.setdefault((parsed.version, parsed.is_loopback), address)) != address:
+            raise ValueError(f"{quoted(name)} has the address {earlier} above; {_ADVICE}")
+        return [address] if is_new else []
+
+
+def _cells(text: str, delimiter: str | None) -> list[str]:
+    if not delimiter:
+        return [word.strip("\"'") for word in text.split()]
+    try:
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))]
+    except csv.Error as error:
+        raise ValueError(error) from None
+
+
+def _has_digit(word: str) -> bool:
+    return re.search("[0-9]", word) is not None
+
+
+def _is_ip(word: str) -> bool:
+    try:
+        ipaddress.ip_address(word)
+    except ValueError:
+        return False
+    return True
