@@ -33,6 +33,7 @@ Path information
   mtu: {0.mtu}
   rate: {0.rate}
   packet lifetime: {0.packet_lifetime}"""
+_BATCH = 50_000  # a whole subnet; each lookup takes about 1 kB until it is printed
 _C_FUNCTIONS = {"i": "ip", "n": "name", "l": "path", "g": "path"}
 
 
@@ -75,15 +76,17 @@ class _Lookup:
 def show_paths(client: Client, flags: Flags, report: Report) -> bool:
     destinations = read_operands(flags.destinations or (), flags.address_format, flags.call_timeout)
     sources = read_sources(flags.sources or (), flags.address_format, flags.call_timeout)
-    lookups = [_Lookup(*pair) for pair in itertools.product(destinations, sources)]
-    lookups = lookups or [_Lookup(destination, None) for destination in destinations]
-    _resolve(client, lookups, flags)
-    if flags.verify:
-        _verify(client, lookups)
+    pairs = itertools.product(destinations, sources or [None])
     report.line(f"Service: {report.service}")
-    for lookup in lookups:
-        _show(lookup, flags, report)
-    return not any(lookup.error for lookup in lookups)
+    has_failed = False
+    while lookups := [_Lookup(*pair) for pair in itertools.islice(pairs, _BATCH)]:
+        _resolve(client, lookups, flags)
+        if flags.verify:
+            _verify(client, lookups)
+        for lookup in lookups:
+            _show(lookup, flags, report)
+        has_failed = has_failed or any(lookup.error for lookup in lookups)
+    return not has_failed
 
 
 def _resolve(client: Client, lookups: list[_Lookup], flags: Flags) -> None:
