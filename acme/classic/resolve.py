@@ -76,7 +76,8 @@ class _Lookup:
 def show_paths(client: Client, flags: Flags, report: Report) -> bool:
     destinations = read_operands(flags.destinations or (), flags.address_format, flags.call_timeout)
     sources = read_sources(flags.sources or (), flags.address_format, flags.call_timeout)
-    pairs = itertools.product(destinations, sources or [None])
+    each_source: list[Operand | None] = [*sources] or [None]
+    pairs = itertools.product(destinations, each_source)
     report.line(f"Service: {report.service}")
     has_failed = False
     while lookups := [_Lookup(*pair) for pair in itertools.islice(pairs, _BATCH)]:

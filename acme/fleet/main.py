@@ -9,9 +9,9 @@ from libacm.reports import COUNTER_TITLES
 
 from ..classic.flags import Flags
 from ..hostlist import read_hosts
-from ..report import error_record
+from ..report import error_record, write_csv
 from ..terminal import complain, print_json
-from .output import Failures, write_csv
+from .output import Failures
 from .polling import Sample, poll
 from .watch import watch
 

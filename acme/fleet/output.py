@@ -1,12 +1,8 @@
-"""What the fleet forms print alike: CSV that is safe to open, and why hosts failed."""
+"""What the fleet forms print alike: why hosts failed."""
 
 from __future__ import annotations
 
-import csv
 import sys
-from collections.abc import Iterable
-
-from libacm.addresses import printable
 
 from ..terminal import complain
 from .polling import Sample
@@ -16,17 +12,6 @@ TCP_ADVICE = (
     "/etc/rdma/ibacm_opts.cfg and restart ibacm; under systemd, add a socket drop-in instead "
     "(`ListenStream=6125`; `ibacm --install-files` ships one as tcp.conf)"
 )
-
-
-def inert(text: str) -> str:
-    """Text that no spreadsheet takes for a formula, even one that splits cells at semicolons."""
-    text = printable(text).replace(";", r"\x3b")
-    return f"'{text}" if text.lstrip(' "').startswith(("=", "+", "-", "@")) else text
-
-
-def write_csv(rows: Iterable[Iterable[object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerows([inert(str(cell)) for cell in row] for row in rows)
 
 
 class Failures:

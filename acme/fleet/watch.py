@@ -15,9 +15,9 @@ from libacm import Counters
 from libacm.addresses import printable
 from libacm.reports import COUNTER_TITLES
 
-from ..report import error_record
+from ..report import error_record, write_csv
 from ..terminal import is_terminal, paint, table
-from .output import TCP_ADVICE, Failures, write_csv
+from .output import TCP_ADVICE, Failures
 from .polling import Sample, poll
 
 Rates = dict[str, float]  # a second, by the counter's name

@@ -272,3 +272,11 @@ def test_no_cell_of_any_csv_is_a_formula(acme, start, run_folder, monkeypatch):
     assert (service, cells[5:]) == ("'=a/s", ["'=cmd|x,1", 'a"b', r"c\x3b@d", "plain"])
     assert rows("-S", "=a/s", "-P")[1][0] == "'=a/s"
     assert rows("-S", "=a/gone", "-P")[0][0] == "'=a/gone"
+
+
+def test_batches_print_as_one_list_and_keep_an_early_failure(acme, start, monkeypatch):
+    argv = "-S", start(Daemon()).service, "-f", "n", "-d", "nobody,host[2-5]"
+    whole = acme(*argv)
+    monkeypatch.setattr("ib_acme.classic.resolve._BATCH", 2)
+    assert acme(*argv) == whole
+    assert (whole[0], whole[1].count("Path information")) == (255, 4)

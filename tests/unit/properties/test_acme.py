@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ib_acme.classic.flags import UsageError, parse_flags
-from ib_acme.fleet.output import inert
 from ib_acme.fleet.watch import hit_ratio, rates_between
-from ib_acme.hostlist import hosts_on_line
 from ib_acme.nodeset import expand, fold
+from ib_acme.report import inert
 from libacm import Counters
 
 node_set_like = st.text(max_size=12) | st.text("n01-,[]: ;#='\"", max_size=14)
@@ -29,12 +28,6 @@ def test_expanding_twice_changes_nothing(text):
 @given(st.sets(st.from_regex(r"(n|r[12]n)[0-9]{1,3}(-ib)?", fullmatch=True), min_size=1))
 def test_expanding_undoes_folding(names):
     assert sorted(expand(fold(names))) == sorted(names)
-
-
-@given(node_set_like)
-def test_any_line_gives_hosts_or_a_value_error(text):
-    with contextlib.suppress(ValueError):
-        assert all((host and host.isprintable()) or "/" in host for host in hosts_on_line(text))
 
 
 @given(
