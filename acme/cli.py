@@ -16,6 +16,7 @@ from .terminal import complain
 SUBCOMMANDS = {
     "status": "commands.status",
     "cache": "commands.cache",
+    "hosts": "commands.hosts",
     "reload": "commands.reload",
     "restart": "commands.restart",
     "check": "commands.check",
@@ -25,7 +26,7 @@ SUBCOMMANDS = {
     "resource": "commands.resource",
 }
 
-_TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch|--name")
+_TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch|--name|--adapter")
 
 
 def find_subcommand(argv: list[str]) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterable, Sequence
 
 from libacm.addresses import Address, AddressType
@@ -19,6 +20,21 @@ def read_node_sets(arguments: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(read_hosts(*arguments)))
     except ValueError as error:
         raise Failure(error, Exit.USAGE) from None
+
+
+def name_template(text: str) -> str:
+    """The type of `--name`."""
+    if "{}" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has no {{}} for the host, as in '{{}}-ib'")
+    return text
+
+
+def apply_template(template: str | None, host: str) -> str:
+    """`{}` is the short host name. The domain stays, unless the template has one of its own."""
+    if template is None or guess(host).format != "n":
+        return host
+    short, dot, domain = host.partition(".")
+    return template.replace("{}", short) + ("" if "." in template else dot + domain)
 
 
 def as_jobs_ask(texts: Sequence[str], control: Control) -> list[Operand]:

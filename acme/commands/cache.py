@@ -9,7 +9,7 @@ from ibacm.admin.protocol import MAX_ADDRESSES, Command
 
 from .. import subcommands
 from ..control import Control
-from ..destinations import addresses_for, read_node_sets
+from ..destinations import addresses_for, name_template, read_node_sets
 from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
 from ..terminal import Parser, print_json
 from .listing import addresses_matching, list_entries
@@ -45,7 +45,7 @@ _WARM = described(
     ["0  all were resolved", "1  some were not", NO_DAEMON],
     [
         "acme cache warm 'node[001-128]'",
-        'acme cache warm "$SLURM_JOB_NODELIST"',
+        "acme cache warm --name '{}-ib' \"$SLURM_JOB_NODELIST\"",
         'acme cache warm "@$PBS_NODEFILE"',
     ],
 )
@@ -73,6 +73,15 @@ def main(argv: list[str]) -> int:
     )
     action.add_argument(
         "hosts", metavar="NODESET", nargs="+", help="hosts; or @FILE, or @- for standard input"
+    )
+    action.add_argument(
+        "--name",
+        metavar="TEMPLATE",
+        type=name_template,
+        help="resolve this name, in which {} is the host: '{}-ib' if that is its IPoIB name",
+    )
+    action.add_argument(
+        "-f", dest="format", choices="inlg", help="send hosts as IP addresses, names, LIDs or GIDs"
     )
     subcommands.add_source_option(action)
     action.set_defaults(command=warm)

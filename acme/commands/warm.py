@@ -9,16 +9,21 @@ import time
 from collections.abc import Mapping
 
 import libacm
+from ibacm.admin.schema import HOSTS_FILE, TABLE
 from libacm import operations
 from libacm.addresses import Address, printable
 from libacm.blocking import run
 from libacm.queries import address_query
 
 from ..control import Control, Failure, NoDaemon
-from ..destinations import address_of, as_jobs_ask, read_node_sets, source_of
+from ..destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
 from ..nodeset import fold
+from ..operands import Operand, guess
 from ..subcommands import counted
-from ..terminal import paint, print_json, progress
+from ..terminal import complain, paint, print_json, progress
+
+# A million queries, if all ask for all. At 29 us each, that is half a minute of the SA.
+LARGE_JOB = 1000
 
 _PAUSES = 1.0, 2.0, 4.0  # before asking again for what was refused as too much
 
@@ -33,19 +38,54 @@ _REASONS: dict[type[Exception], str] = {
 
 def warm(control: Control, arguments: argparse.Namespace) -> int:
     hosts = read_node_sets(arguments.hosts)
+    source = source_of(arguments.source, control)
     control.hello()
+    if len(hosts) >= LARGE_JOB and not _has_routes(control, source):
+        complain(
+            f"warning: no route table is in. If each of these {len(hosts):,} hosts warms its cache"
+            f" so, the SA gets {len(hosts) ** 2:,} queries at once. Set `route_prefetch yes` on"
+            " them, and each asks once, ahead of any job"
+        )
     began = time.monotonic()
+    names = {host: apply_template(arguments.name, host) for host in hosts}
     addresses, failed = {}, {}
-    for host, operand in zip(hosts, as_jobs_ask(hosts, control)):
+    for host, operand in zip(hosts, _operands(list(names.values()), arguments.format, control)):
         try:
             addresses[host] = address_of(operand)
         except Failure:
             failed[host] = "not a valid address"
-    errors = _resolve(control, addresses, source_of(arguments.source, control))
+    errors = _resolve(control, addresses, source)
     for host, error in errors.items():
         failed[host] = _REASONS.get(type(error), str(error.strerror))
     _summarise(hosts, failed, time.monotonic() - began, arguments.json)
+    if failed and not arguments.json:
+        first = next(iter(failed))
+        flag = f"-f {arguments.format} " if arguments.format not in (None, "i") else ""
+        print(f"  `acme doctor {flag}{printable(names[first])}` looks into one of them")
+        if not (arguments.name or source) and any(
+            isinstance(error, libacm.BadSource) and guess(host).format == "n"
+            for host, error in errors.items()
+        ):
+            print("  if these are Ethernet names, give the IPoIB ones, as in --name '{}-ib'")
     return 1 if failed else 0
+
+
+def _has_routes(control: Control, source: Address | None) -> bool:
+    """Whether a table, or a route file that is trusted, saves the SA from being asked."""
+    return any(
+        each.trusted or (each.loaded and each.kind == TABLE)
+        for endpoint in control.status().endpoints
+        if source is None or source.is_port_address or str(source) in endpoint.addresses
+        for each in endpoint.sources
+        if each.kind != HOSTS_FILE
+    )
+
+
+def _operands(names: list[str], given_format: str | None, control: Control) -> list[Operand]:
+    if given_format in (None, "i"):
+        found = as_jobs_ask(names, control)
+        return [Operand(given_format or each.format, each.text) for each in found]
+    return [Operand(given_format, name) for name in names]
 
 
 def _resolve(
@@ -97,4 +137,3 @@ def _summarise(hosts: list[str], failed: dict[str, str], seconds: float, as_json
         for reason, names in by_reason.items():
             which = f"{fold(names)}: " if len(by_reason) > 1 else ""
             print(" ", printable(which + reason))
-        print(f"  `acme doctor {printable(next(iter(failed)))}` looks into one of them")

@@ -1,4 +1,4 @@
-"""The daemon's status, as types. A field's name is its JSON key, which scripts rely on.
+"""The daemon's status and other replies, as types. A field's name is its JSON key.
 
 A fleet runs mixed versions. So a field never changes its type, a reader ignores the keys that it
 does not know, and a field added since 0.1.0 has a default, which stands for "not reported".
@@ -167,6 +167,16 @@ class Status(Hello):
     stale_answers: int
     last_errors: list[LoggedError]
     client_limits: Optional[ClientLimits] = None
+
+
+@attrs.frozen(kw_only=True)
+class Adapter:
+    """One port of an adapter on the subnet."""
+
+    gid: str
+    lid: int
+    port: int
+    description: str  # whatever that node's root wrote, with control characters escaped
 
 
 def to_json(value: attrs.AttrsInstance) -> Document:

@@ -17,6 +17,9 @@ import attrs
 import trio
 
 from ..config.lines import ConfigError
+from ..fabric.interface import FabricError
+from ..sa.tables import TableError
+from .adapters import fetch_adapters
 from .connections import AdminConnection, Handler, Limiter, serve_connections
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
@@ -93,6 +96,8 @@ async def _execute(request: Request, subject: Subject, connection: AdminConnecti
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
         return await _flush(subject, selection, connection)
+    if request.command is Command.ADAPTERS:
+        return await _adapters(subject)
     if request.command is Command.RESTART:
         if not subject.restart:
             raise Refusal(Code.FAILED, "a simulated host cannot restart")
@@ -109,6 +114,14 @@ async def _list(subject: Subject, selection: Selection, connection: AdminConnect
             if rows := rows_of(endpoint, filter(selection.__contains__, entries)):
                 await _send(connection, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
+
+
+async def _adapters(subject: Subject) -> Document:
+    try:
+        adapters = await fetch_adapters(subject.resolver.devices.fabric)
+    except (FabricError, TableError) as error:
+        raise Refusal(Code.FAILED, f"cannot list the adapters: {error}") from None
+    return {"adapters": [to_json(adapter) for adapter in adapters]}
 
 
 async def _flush(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:

@@ -54,7 +54,7 @@ class Devices:
     ) -> None:
         """`on_change` is called whenever a request might now go to another endpoint."""
         self._context = context
-        self._fabric = fabric
+        self.fabric = fabric
         self._hostname = hostname
         self._on_change = on_change
         self._adapters: dict[Hashable, _Adapter] = {}
@@ -127,7 +127,7 @@ class Devices:
         log = self._context.log
         self._list_again_at = math.inf
         try:
-            present = self._fabric.devices()
+            present = self.fabric.devices()
         except FabricError as error:
             self._list_again_at = trio.current_time() + 5
             self._context.report(f"cannot list the devices: {error}")
@@ -158,7 +158,7 @@ class Devices:
     def _open(self, adapter: _Adapter, info: DeviceInfo, nursery: trio.Nursery) -> None:
         device = None
         try:
-            device = self._fabric.open(info)
+            device = self.fabric.open(info)
             numbers = range(1, device.port_count + 1)
             states = {number: device.read_port(number) for number in numbers}
         except FabricError as error:
