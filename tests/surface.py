@@ -23,6 +23,7 @@ from ibacm.config.options import Options
 
 SUBCOMMANDS = "status", "cache", "reload", "check", "doctor", "metrics", "monitor", "resource"
 PROTOCOLS = "__bytes__", "__enter__", "__exit__", "__aenter__", "__aexit__"
+MACHINE_DEPENDENT = [".locked_memory_limit"]
 # Every choice in a release is among these, or in the option's own list of valid values.
 OPTION_VALUES = "-1 0 1 2 2.5 0x1 yes no true false off none auto full_opensm_v1 /a :9 [::1]:9"
 
@@ -179,7 +180,8 @@ def _output(host, absent):
 
 def _keys(path, value):
     kinds = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-    yield f"{path or '.'} ({kinds.get(type(value), 'number')})"
+    kind = "number or null" if path in MACHINE_DEPENDENT else kinds.get(type(value), "number")
+    yield f"{path or '.'} ({kind})"
     if isinstance(value, dict):
         for key, member in value.items():
             yield from _keys(f"{path}.{key}", member)
