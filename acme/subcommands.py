@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ibacm.admin.protocol import Document
+from ibacm.admin.schema import Source
 from libacm.addresses import printable
 
 from .classic.flags import positive_seconds
@@ -94,6 +95,16 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def describe_source(source: Source) -> str:
+    """Whether a table or a preload file is in, how large, how old and trusted."""
+    if source.loaded:
+        trust = "trusted" if source.trusted else "not trusted until checked"
+        text = f"{counted(source.rows, 'row')}, {duration(source.age_seconds or 0)} old, {trust}"
+    else:
+        text = "not in"
+    return f"{text}; the last fetch failed: {source.problem}" if source.problem else text
 
 
 def port_name(port: Document) -> str:

@@ -1,4 +1,4 @@
-"""`acme cache`: list, flush and warm."""
+"""`acme cache`: list, flush, fetch and warm."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import argparse
 import collections
 
 from ibacm.admin.protocol import MAX_ADDRESSES, Command
+from ibacm.admin.schema import FetchedTable, to_json
 
 from .. import subcommands
-from ..control import Control
+from ..control import Control, Failure, read_reply
 from ..destinations import addresses_for, name_template, read_node_sets
 from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
-from ..terminal import Parser, print_json
+from ..terminal import Parser, complain, print_json
 from .listing import addresses_matching, list_entries
 from .warm import warm
+
+_FETCH_TIMEOUT = 120.0  # a table may take 16 s, and a port fetches its tables in turn
 
 _CACHE = described(
     "Show, empty or fill the daemon's cache.",
@@ -21,7 +24,8 @@ _CACHE = described(
     ["acme cache list 'gpu*'", "acme cache flush node7", "acme cache warm 'node[001-128]'"],
 )
 _LIST = described(
-    "Show each destination's state, path, age, hits and origin.",
+    "Show each destination's state, path, age, hits and origin; then, on standard error, whether"
+    " each table and preload file is in.",
     ["0  the daemon answers, even if nothing matches", NO_DAEMON],
     ["acme cache list", "acme cache list '192.0.2.*'", "acme cache list 'node[01-16]' --json"],
     """\
@@ -38,6 +42,18 @@ _FLUSH = described(
     " IP address, and a LID or a GID for every entry that leads there.",
     ["0  done, even if nothing was cached", NO_DAEMON, NOT_PERMITTED],
     ["acme cache flush", "acme cache flush 'node[7-9]' 192.0.2.4 0x1c"],
+)
+_FETCH = described(
+    "Fetch each port's table of routes now, whatever `route_prefetch` says, and wait for it. Do not"
+    " run it on thousands of nodes at once, which would stall the SM: `route_prefetch yes` spreads"
+    " the fetches.",
+    [
+        "0  every table is in",
+        "1  a fetch failed, and its cache is as it was",
+        NO_DAEMON,
+        NOT_PERMITTED,
+    ],
+    ["acme cache fetch"],
 )
 _WARM = described(
     "Resolve these hosts ahead of a job, as the job will: by IP address where a name has one,"
@@ -56,7 +72,9 @@ def main(argv: list[str]) -> int:
     actions = parser.add_subparsers(required=True, dest="action")
 
     action = subcommands.add_options(actions.add_parser("list", help="show the entries", **_LIST))
-    action.add_argument("glob", metavar="GLOB", nargs="?", help="a shell pattern, or a node set")
+    add = action.add_mutually_exclusive_group().add_argument
+    add("glob", metavar="GLOB", nargs="?", help="a shell pattern, or a node set")
+    add("--sources", action="store_true", help="show only the tables and preload files")
     action.set_defaults(command=list_entries)
 
     action = subcommands.add_options(actions.add_parser("flush", help="forget entries", **_FLUSH))
@@ -67,6 +85,11 @@ def main(argv: list[str]) -> int:
         help="a name, node set, IP address, LID or GID, or a pattern with * or ?",
     )
     action.set_defaults(command=_flush)
+
+    action = subcommands.add_options(
+        actions.add_parser("fetch", help="fetch all routes in one query", **_FETCH)
+    )
+    action.set_defaults(command=_fetch)
 
     action = subcommands.add_options(
         actions.add_parser("warm", help="resolve ahead of a job", **_WARM)
@@ -87,7 +110,28 @@ def main(argv: list[str]) -> int:
     action.set_defaults(command=warm)
 
     arguments = subcommands.parse(parser, argv)
+    if arguments.action == "fetch":
+        arguments = subcommands.parse(parser, argv, _FETCH_TIMEOUT)
     return subcommands.run(arguments, arguments.command)
+
+
+def _fetch(control: Control, arguments: argparse.Namespace) -> int:
+    tables = read_reply(list[FetchedTable], control.ask(Command.FETCH).get("tables"))
+    if not tables:
+        raise Failure(
+            "no active port has an endpoint in its default partition; see `acme status`, and for"
+            " the other partitions set `route_prefetch all`"
+        )
+    is_ok = not any(table.error for table in tables)
+    if arguments.json:
+        print_json({"ok": is_ok, "tables": [to_json(table) for table in tables]})
+    else:
+        for table in tables:
+            if table.error:
+                complain(f"{table.name}: no table was fetched: {table.error}")
+            else:
+                print(f"{table.name}: fetched {counted(table.rows, 'route')}")
+    return 0 if is_ok else 1
 
 
 def _flush(control: Control, arguments: argparse.Namespace) -> int:

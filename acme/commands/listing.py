@@ -10,11 +10,12 @@ import itertools
 import json
 import re
 import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 from ibacm.admin import protocol as control_protocol
 from ibacm.admin.protocol import Document, Row
-from ibacm.admin.schema import EndpointId
+from ibacm.admin.schema import EndpointId, EndpointStatus, Source, to_json
 from libacm.addresses import Address, AddressType, Gid, printable
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -25,8 +26,8 @@ from ..destinations import addresses_for
 from ..nodeset import expand
 from ..operands import guess
 from ..sorting import natural_order, sort_on_disk
-from ..subcommands import duration
-from ..terminal import Columns, Style, paint
+from ..subcommands import describe_source, duration
+from ..terminal import Columns, Style, paint, print_json
 
 _HEADER = [
     *["DESTINATION", "STATE", "GID", "LID", "SL", "MTU", "GB/S", "AGE", "HITS", "ORIGIN"],
@@ -67,15 +68,44 @@ def addresses_matching(globs: Sequence[str], control: Control) -> list[Address]:
 
 
 def list_entries(control: Control, arguments: argparse.Namespace) -> int:
+    if arguments.sources:
+        _print_sources(control.status().endpoints, arguments.json)
+        return 0
     # acme applies the pattern, so that a costly one does not slow the daemon.
     wanted = _matcher(arguments.glob, control) if arguments.glob else _everything
     endpoints: dict[EndpointId, int] = {}
     entries = _entries(control.listing(), wanted, endpoints)
     if arguments.json:
         _print_json_array(sort_on_disk(entries))
-    elif not _print_table(entries, endpoints):
+        return 0
+    if not _print_table(entries, endpoints):
         print(f"no entry matches {printable(arguments.glob)}" if arguments.glob else "no entries")
+    sys.stdout.flush()
+    for line in _source_lines(control.status().endpoints):
+        print(line, file=sys.stderr)  # to scripts, each line of the output is an entry
     return 0
+
+
+def _print_sources(endpoints: Sequence[EndpointStatus], as_json: bool) -> None:
+    if as_json:
+        print_json([_source_record(each, source) for each in endpoints for source in each.sources])
+    else:
+        print("\n".join(_source_lines(endpoints)) or "no table and no preload file")
+
+
+def _source_record(endpoint: EndpointId, source: Source) -> Document:
+    return {
+        "device": endpoint.device,
+        "port": endpoint.port,
+        "pkey": endpoint.pkey,
+        **to_json(source),
+    }
+
+
+def _source_lines(endpoints: Sequence[EndpointStatus]) -> Iterator[str]:
+    for endpoint in endpoints:
+        for source in endpoint.sources:
+            yield printable(f"{endpoint.name}: {source.kind}: {describe_source(source)}")
 
 
 def _print_json_array(entries: Iterable[Document]) -> None:

@@ -13,7 +13,7 @@ from libacm.addresses import printable
 
 from .. import subcommands
 from ..control import Control
-from ..subcommands import counted, duration
+from ..subcommands import counted, describe_source, duration
 from ..terminal import Parser, paint, print_json
 
 _HELP = subcommands.described(
@@ -42,7 +42,7 @@ def _show(control: Control, arguments: argparse.Namespace) -> int:
 
 
 def _field(title: str, text: str) -> str:
-    return f"  {title:<11}{printable(text)}"
+    return f"  {printable(title):<11}{printable(text)}"
 
 
 def _nonzero(counts: dict[str, int]) -> str:
@@ -119,6 +119,11 @@ def _endpoint(endpoint: EndpointStatus) -> Iterator[str]:
     elif group := endpoint.group:
         yield _field("group", f"{group.mgid}, MLID {group.mlid:#x}")
     yield _field("entries", _nonzero(endpoint.entries))
+    for source in endpoint.sources:
+        yield _field(source.kind, describe_source(source))
+    for conflict in endpoint.conflicts:
+        text = printable(f"{conflict.address} is also claimed by {conflict.gid}")
+        yield _field("conflict", "") + paint(text, "red")
 
 
 def _errors(errors: list[LoggedError]) -> Iterator[str]:

@@ -17,12 +17,37 @@ from prometheus_client.registry import Collector
 from libacm.addresses import printable
 
 from ..counter_names import COUNTER_METRICS
-from .schema import EndpointStatus, LookupTimes, PortId, PortStatus, Status
+from .schema import LookupTimes, PortId, PortStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PORT_LABELS = ["device", "port"]
 _ENDPOINT_LABELS = [*_PORT_LABELS, "pkey"]
+
+# A metric's name, its field of `PortStatus`, and its meaning.
+_PORT_METRICS = [
+    ("ibacm_port_active", "active", "Whether the InfiniBand port is active."),
+    ("ibacm_port_lid", "lid", "The port's base LID."),
+    ("ibacm_port_sm_lid", "sm_lid", "The LID of the port's subnet manager."),
+    ("ibacm_port_events_total", "events", "Port events, such as a new link, LID or SM."),
+    (
+        "ibacm_port_sa_answer_time_seconds",
+        "sa_answer_time",
+        "When the SA last answered the port, in Unix time; 0 for never.",
+    ),
+    (
+        "ibacm_port_sa_timeout_time_seconds",
+        "sa_timeout_time",
+        "When a query to the SA last timed out, in Unix time; 0 for never.",
+    ),
+]
+# By field of `Source`.
+_SOURCE_METRICS = {
+    "loaded": "Whether the route table or preload file is in the cache.",
+    "trusted": "Whether the rows of the table or file are served without a check.",
+    "rows": "Rows taken from the table or file.",
+    "age_seconds": "Time since the table was fetched, or the file read.",
+}
 
 
 class _Fixed(Collector):
@@ -44,8 +69,8 @@ def metrics_of(status: Status | None) -> Iterator[Metric]:
     yield GaugeMetricFamily("ibacm_up", "Whether the host's daemon answered.", status is not None)
     if status is not None:
         yield from _of_the_daemon(status)
-        yield from _of_the_endpoints(status.endpoints)
-        yield _of_the_ports(status.ports)
+        yield from _of_the_endpoints(status)
+        yield from _of_the_ports(status.ports)
         yield _of_the_lookups(status.lookups)
 
 
@@ -56,6 +81,10 @@ def _of_the_daemon(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "ibacm_start_time_seconds", "When the daemon started, in Unix time.", status.start_time
     )
+    if status.restarts is not None:
+        yield CounterMetricFamily(
+            "ibacm_restarts_total", "Restarts and crashes that kept the clients.", status.restarts
+        )
     yield GaugeMetricFamily("ibacm_clients", "Open client connections.", status.clients)
     yield GaugeMetricFamily(
         "ibacm_endpoints", "Ports and partitions being served.", len(status.endpoints)
@@ -89,9 +118,18 @@ def _of_the_daemon(status: Status) -> Iterator[Metric]:
 
 
 def _split(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(name, meaning, labels=[label])
-    for value, count in counts.items():
-        family.add_metric([value], count)
+    return _family(name, meaning, [label], (([value], count) for value, count in counts.items()))
+
+
+def _family(
+    name: str, meaning: str, labels: list[str], samples: Iterable[tuple[list[str], float | None]]
+) -> Metric:
+    """A sample of None is left out: it does not apply, or an older daemon does not report it."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(name, meaning, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, number)
     return family
 
 
@@ -99,33 +137,50 @@ def _port_labels(port: PortId) -> list[str]:
     return [printable(port.device), str(port.port)]
 
 
-def _of_the_endpoints(endpoints: Sequence[EndpointStatus]) -> list[Metric]:
-    counters = [CounterMetricFamily(*each, labels=_ENDPOINT_LABELS) for each in COUNTER_METRICS]
-    entries = GaugeMetricFamily(
-        "ibacm_cache_entries", "Cache entries.", labels=[*_ENDPOINT_LABELS, "state"]
+def _of_the_endpoints(status: Status) -> Iterator[Metric]:
+    endpoints = [([*_port_labels(each), f"{each.pkey:#06x}"], each) for each in status.endpoints]
+    for index, (name, meaning) in enumerate(COUNTER_METRICS):
+        counts = ((labels, each.counters[index]) for labels, each in endpoints)
+        yield _family(name, meaning, _ENDPOINT_LABELS, counts)
+    yield _family(
+        "ibacm_cache_entries",
+        "Cache entries.",
+        [*_ENDPOINT_LABELS, "state"],
+        (
+            ([*labels, state.lower()], count)
+            for labels, each in endpoints
+            for state, count in each.entries.items()
+        ),
     )
-    joined = GaugeMetricFamily(
+    yield _family(
         "ibacm_group_joined",
         "Whether the endpoint is in the multicast group that carries address requests.",
-        labels=_ENDPOINT_LABELS,
+        _ENDPOINT_LABELS,
+        (
+            (labels, bool(each.group) and not each.group_problem)
+            for labels, each in endpoints
+            if "addr_prot none" not in status.options
+        ),
     )
-    for endpoint in endpoints:
-        labels = [*_port_labels(endpoint), f"{endpoint.pkey:#06x}"]
-        for family, count in zip(counters, endpoint.counters):
-            family.add_metric(labels, count)
-        for state, count in endpoint.entries.items():
-            entries.add_metric([*labels, state.lower()], count)
-        joined.add_metric(labels, bool(endpoint.group) and not endpoint.group_problem)
-    return [*counters, entries, joined]
+    yield _family(
+        "ibacm_address_conflicts",
+        "Addresses of the endpoint that another port claims too.",
+        _ENDPOINT_LABELS,
+        ((labels, len(each.conflicts)) for labels, each in endpoints),
+    )
+    for field, meaning in _SOURCE_METRICS.items():
+        samples = (
+            ([*labels, source.kind], getattr(source, field))
+            for labels, each in endpoints
+            for source in each.sources
+        )
+        yield _family(f"ibacm_source_{field}", meaning, [*_ENDPOINT_LABELS, "kind"], samples)
 
 
-def _of_the_ports(ports: Sequence[PortStatus]) -> Metric:
-    family = GaugeMetricFamily(
-        "ibacm_port_active", "Whether the InfiniBand port is active.", labels=_PORT_LABELS
-    )
-    for port in ports:
-        family.add_metric(_port_labels(port), port.active)
-    return family
+def _of_the_ports(ports: Sequence[PortStatus]) -> Iterator[Metric]:
+    for name, field, meaning in _PORT_METRICS:
+        samples = ((_port_labels(port), getattr(port, field)) for port in ports)
+        yield _family(name, meaning, _PORT_LABELS, samples)
 
 
 def _of_the_lookups(lookups: Mapping[str, LookupTimes]) -> Metric:

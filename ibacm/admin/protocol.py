@@ -36,6 +36,7 @@ class Command(enum.Enum):
     DROP = "drop"  # a flush in which a LID or a GID stands only for its own entry
     RELOAD = "reload"
     RESTART = "restart"
+    FETCH = "fetch"
     ADAPTERS = "adapters"
 
 

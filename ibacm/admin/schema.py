@@ -50,6 +50,8 @@ class PortStatus(PortId):
     sa_transport: str
     sa_problem: Optional[str]  # why the port has no channel to the SA
     sa_silent: Optional[bool] = None  # the SA has stopped answering this port
+    sa_answer_time: Optional[float] = None  # of its last answer, in Unix time; 0 for never
+    sa_timeout_time: Optional[float] = None  # likewise, of the last query that timed out
     events: Optional[int] = None
 
 
@@ -68,6 +70,7 @@ class Source:
     trusted: bool  # its rows are served without a check
     rows: int
     age_seconds: Optional[float]
+    problem: Optional[str] = None  # why the last fetch of a table failed
 
 
 @attrs.frozen(kw_only=True)
@@ -177,6 +180,12 @@ class Adapter:
     lid: int
     port: int
     description: str  # whatever that node's root wrote, with control characters escaped
+
+
+@attrs.frozen(kw_only=True)
+class FetchedTable(EndpointId):
+    rows: int
+    error: Optional[str]
 
 
 def to_json(value: attrs.AttrsInstance) -> Document:

@@ -19,11 +19,12 @@ import trio
 from ..config.lines import ConfigError
 from ..fabric.interface import FabricError
 from ..sa.tables import TableError
+from ..topology.port import Port
 from .adapters import fetch_adapters
 from .connections import AdminConnection, Handler, Limiter, serve_connections
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
-from .schema import to_json
+from .schema import FetchedTable, to_json
 from .status import Subject, hello, identify, report_status
 
 # Administrators have no such limit, since a reload takes as long as its files do.
@@ -96,6 +97,8 @@ async def _execute(request: Request, subject: Subject, connection: AdminConnecti
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
         return await _flush(subject, selection, connection)
+    if request.command is Command.FETCH:
+        return await _fetch(subject)
     if request.command is Command.ADAPTERS:
         return await _adapters(subject)
     if request.command is Command.RESTART:
@@ -116,6 +119,27 @@ async def _list(subject: Subject, selection: Selection, connection: AdminConnect
     return {}
 
 
+async def _fetch(subject: Subject) -> Document:
+    tables: dict[Port, list[FetchedTable]] = {port: [] for port in subject.resolver.devices.ports}
+
+    async def fetch(port: Port) -> None:
+        tables[port] = [
+            FetchedTable(
+                device=port.device_name,
+                port=port.number,
+                pkey=each.pkey,
+                rows=each.rows,
+                error=each.problem or None,
+            )
+            for each in await port.prefetcher.fetch_now()
+        ]
+
+    async with trio.open_nursery() as nursery:
+        for port in tables:
+            nursery.start_soon(fetch, port)
+    return {"tables": [to_json(table) for of_port in tables.values() for table in of_port]}
+
+
 async def _adapters(subject: Subject) -> Document:
     try:
         adapters = await fetch_adapters(subject.resolver.devices.fabric)
@@ -126,5 +150,7 @@ async def _adapters(subject: Subject) -> Document:
 
 async def _flush(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
     result = await flush_entries(subject.resolver.endpoints, selection, connection.take_turn)
+    for port in subject.resolver.devices.ports:
+        port.prefetcher.review()  # a flushed table is fetched again
     subject.resolver.context.log.info("flushed %d entries on request", result.flushed)
     return attrs.asdict(result)

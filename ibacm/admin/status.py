@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import attrs
 import trio
@@ -14,13 +14,18 @@ from .. import __version__, privileges
 from ..config.options import Options
 from ..resolve.counters import LATENCY_BOUNDS, Histogram, Stage
 from ..resolve.resolver import Resolver
+from ..sa.prefetch import TableFetch
 from ..serve.server import Server
 from ..topology.endpoint import Endpoint
 from ..topology.port import Port
 from .entries import TakeTurn, count_entries
-from .protocol import Document
+from .protocol import Condition, Document
 from .schema import (
+    HOSTS_FILE,
+    ROUTE_FILE,
+    TABLE,
     ClientLimits,
+    Conflict,
     EndpointId,
     EndpointStatus,
     Group,
@@ -28,11 +33,13 @@ from .schema import (
     LoggedError,
     LookupTimes,
     PortStatus,
+    Source,
     Status,
     UnservedAddress,
     UserAtLimit,
 )
 
+_NO_ENTRIES = dict.fromkeys(Condition.__members__, 0)
 _USUAL_DROPS = "malformed", "no shared group", "overload", "unsolicited"
 
 
@@ -92,7 +99,6 @@ async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
     resolver = subject.resolver
     counts = {each: await count_entries(each, take_turn) for each in resolver.endpoints}
     # From here on nothing waits, so the figures agree with each other.
-    endpoints = [each for each in counts if not each.is_closed]
     context = resolver.context
     counters, statistics = context.totals.read(), context.statistics
     return Status(
@@ -107,7 +113,7 @@ async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
         clients=subject.server.client_count,
         device_problems=resolver.devices.problems,
         ports=[port_status(port) for port in resolver.devices.ports],
-        endpoints=[endpoint_status(each, counts[each]) for each in endpoints],
+        endpoints=endpoint_statuses(resolver, counts),
         unserved_addresses=unserved_addresses(resolver),
         counters=counters,
         hit_rate=counters.route_cache / counters.resolve if counters.resolve else None,
@@ -142,6 +148,10 @@ def port_status(port: Port) -> PortStatus:
         sm_lid=port.state.sm_lid,
         sa_transport=port.sa_channel.transport,
         sa_problem=port.sa_channel.problem or None,
+        sa_silent=port.sa.is_silent,
+        sa_answer_time=port.sa.answer_time,
+        sa_timeout_time=port.sa.timeout_time,
+        events=port.events,
     )
 
 
@@ -150,7 +160,23 @@ def identify(endpoint: Endpoint) -> EndpointId:
     return EndpointId(device=info.device_name, port=info.port, pkey=info.pkey)
 
 
-def endpoint_status(endpoint: Endpoint, entries: dict[str, int]) -> EndpointStatus:
+def endpoint_statuses(
+    resolver: Resolver, counts: Mapping[Endpoint, dict[str, int]]
+) -> list[EndpointStatus]:
+    """An endpoint that is not in `counts` is reported with no entries."""
+    found = []
+    for port in resolver.devices.ports:
+        fetches = {fetch.pkey: fetch for fetch in port.prefetcher.fetches()}
+        for each in port.endpoints:
+            found.append(
+                endpoint_status(each, counts.get(each, _NO_ENTRIES), fetches.get(each.info.pkey))
+            )
+    return found
+
+
+def endpoint_status(
+    endpoint: Endpoint, entries: dict[str, int], fetch: TableFetch | None = None
+) -> EndpointStatus:
     state, group = endpoint.info.state, endpoint.groups.base
     return EndpointStatus(
         **attrs.asdict(identify(endpoint)),
@@ -165,7 +191,33 @@ def endpoint_status(endpoint: Endpoint, entries: dict[str, int]) -> EndpointStat
         qkey_refused=endpoint.qkey_refused,
         entries=entries,
         counters=endpoint.info.counters.read(),
+        sources=_sources(endpoint, fetch),
+        conflicts=[
+            Conflict(address=str(address), gid=gid) for address, gid in endpoint.conflicts.items()
+        ],
     )
+
+
+def _sources(endpoint: Endpoint, fetch: TableFetch | None) -> list[Source]:
+    options = endpoint.info.context.options
+    configured = {
+        HOSTS_FILE: options.addr_preload != "none",
+        ROUTE_FILE: options.route_preload != "none",
+        TABLE: fetch is not None,
+    }
+    loaded = {each.kind: each for each in endpoint.cache.sources(trio.current_time()) if each.rows}
+    return [
+        Source(
+            kind=kind,
+            loaded=bool(found),
+            trusted=bool(found and found.trusted),
+            rows=found.rows if found else 0,
+            age_seconds=round(found.age, 1) if found else None,
+            problem=fetch.problem or None if fetch and kind == TABLE else None,
+        )
+        for kind, is_configured in configured.items()
+        if (found := loaded.get(kind)) or is_configured
+    ]
 
 
 def unserved_addresses(resolver: Resolver) -> list[UnservedAddress]:

@@ -6,6 +6,7 @@ import socket
 from typing import NamedTuple
 
 import trio
+from prometheus_client.parser import text_string_to_metric_families
 
 from ib_acme import cli
 from ibacm.admin.protocol import Command, Request, Row, address_of
@@ -24,6 +25,14 @@ class Ran(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+def samples(text):
+    return {
+        (sample.name, *sorted(sample.labels.values())): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
 
 
 def preloaded(count):

@@ -165,3 +165,5 @@ async def test_a_large_warm_up_is_warned_of_until_a_table_is_in(desk, mock_clock
     ran = await desk.acme("cache", "warm", "12,13,14", "--json")
     assert (ran.status, ran.json["warmed"]) == (0, 3)
     assert "9 queries at once. Set `route_prefetch yes`" in ran.err
+    assert (await desk.acme("cache", "fetch")).status == 0
+    assert (await desk.acme("cache", "warm", "12,13,14")).err == ""

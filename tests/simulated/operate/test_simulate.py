@@ -1,4 +1,4 @@
-"""The words against `ibacm --simulate`."""
+"""The subcommands against `ibacm --simulate`."""
 
 import json
 import subprocess
@@ -41,7 +41,7 @@ def test_prometheus_client_is_not_imported_unless_used(simulation):
     assert "prometheus" not in simulation[2]
 
 
-def test_every_word_works_and_each_host_has_its_own_cache(simulation, capsys, monkeypatch):
+def test_every_subcommand_works_and_each_host_has_its_own_cache(simulation, capsys, monkeypatch):
     port = simulation[0]
     monkeypatch.setenv("IBACM_SERVICE", f"127.61.25.2:{port}")
 
@@ -60,7 +60,7 @@ def test_every_word_works_and_each_host_has_its_own_cache(simulation, capsys, mo
     assert len(acme(f"cache list host2 -S 127.61.25.3:{port}")) == 1
 
 
-@pytest.mark.parametrize("word", ["status", "doctor"])
-def test_a_host_that_is_not_simulated_is_an_error(simulation, word, capsys):
-    assert cli.main([word, "-S", f"127.61.25.4:{simulation[0]}"]) == 3
+@pytest.mark.parametrize("subcommand", ["status", "doctor"])
+def test_a_host_that_is_not_simulated_is_an_error(simulation, subcommand, capsys):
+    assert cli.main([subcommand, "-S", f"127.61.25.4:{simulation[0]}"]) == 3
     assert "no host at that address" in capsys.readouterr().err

@@ -7,7 +7,6 @@ import sys
 
 import attrs
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from ib_acme import cli
 from ib_acme.commands import warm
@@ -17,17 +16,12 @@ from ibacm.limits import Limits
 from libacm import connection
 from libacm.path import PathRecord
 from tests.simulated.cluster import named
-from tests.simulated.operate.desk import preloaded
+from tests.simulated.operate.desk import preloaded, samples
 
-COMMANDS = ["status", "cache list", "cache flush", "cache warm host1", "reload", "metrics"]
-
-
-def samples(text):
-    return {
-        (sample.name, *sorted(sample.labels.values())): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
+COMMANDS = [
+    *["status", "cache list", "cache warm host1", "metrics"],
+    *["cache flush", "cache fetch", "reload", "hosts"],
+]
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "cache", "doctor"])
@@ -82,11 +76,11 @@ async def test_a_local_tcp_port_must_be_the_daemons_own(desk, mock_clock, monkey
     assert (await desk.acme("-S", "localhost", "cache", "flush")).out.startswith("flushed 1 entry")
 
 
-async def test_strangers_may_warm_but_not_flush_or_reload(desk, mock_clock, become):
+async def test_other_users_may_read_and_warm_but_nothing_else(desk, mock_clock, become):
     await desk.open()
     become(123_456)
     statuses = [(await desk.acme(*command.split())).status for command in COMMANDS]
-    assert statuses == [0, 0, 4, 0, 4, 0]
+    assert statuses == [0, 0, 0, 0, 4, 4, 4, 4]
 
 
 async def test_status_shows_it_all(desk, mock_clock):
