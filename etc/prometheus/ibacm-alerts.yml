@@ -6,6 +6,31 @@
 groups:
   - name: ibacm
     rules:
+      # A dead SM stalls only the nodes that miss their caches, so the quiet ones prove nothing.
+      # A node counts as stalled for an hour after a query times out, unless any node on that rail
+      # has had an answer since. The last line is for version 0.1.0, which reports neither time.
+      - record: ibacm:sa_stalled
+        expr: >
+          group by (instance) (
+            ibacm_port_sa_timeout_time_seconds > time() - 3600
+            > on (device, port) group_left
+              max by (device, port) (ibacm_port_sa_answer_time_seconds)
+            or increase(ibacm_timeouts_total{stage="route"}[5m]) > 0
+              unless on (instance) ibacm_restarts_total
+          )
+
+      - alert: IbacmSaNotAnswering
+        expr: count(ibacm:sa_stalled)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The subnet manager does not answer; nodes stalled: {{ $value }}"
+          description: It is down or overloaded. Run `sminfo`. `ibacm:sa_stalled` lists the nodes.
+
+      # The alerts that a dead SM would raise on every node are held back while this exists.
+      - record: ibacm:sm_down
+        expr: group(ALERTS{alertname="IbacmSaNotAnswering", alertstate="firing"})
+
       - alert: IbacmDown
         expr: up{job="ibacm"} == 0 or ibacm_up == 0
         for: 2m
@@ -14,32 +39,82 @@ groups:
           summary: "ibacm does not answer on {{ or $labels.host $labels.instance }}"
           description: Jobs there get no cached paths. Run `acme doctor` on the node.
 
+      - alert: IbacmRestarting
+        expr: changes(ibacm_start_time_seconds[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "ibacm keeps restarting on {{ $labels.instance }}"
+          description: See its log, and `journalctl -u ibacm`.
+
       - alert: IbacmNoEndpoint
-        expr: ibacm_endpoints == 0
+        expr: ibacm_endpoints == 0 unless on () ibacm:sm_down
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "ibacm has no active port with an address on {{ $labels.instance }}"
           description: Nothing resolves there. Run `acme doctor` on the node.
 
+      # A port that was never cabled is no fault. This is one that was active within a day, or is
+      # active on most nodes, on a node that still serves another.
+      - record: ibacm:port_down
+        expr: >
+          (
+            max_over_time(ibacm_port_active[1d]) == 1
+            or ibacm_port_active
+              and on (device, port) avg by (device, port) (ibacm_port_active) > 0.5
+          )
+          unless ibacm_port_active == 1
+          and on (instance) ibacm_endpoints > 0
+
+      # By rail, so that a dead switch is one alert.
+      - alert: IbacmRailDown
+        expr: count by (device, port) (ibacm:port_down)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.device }} port {{ $labels.port }} is down on
+            {{- $nodes := printf "ibacm:port_down{device=%q,port=%q}" $labels.device $labels.port }}
+            {{- range $i, $node := query $nodes | sortByLabel "instance" }}
+            {{- if lt $i 5 }} {{ $node.Labels.instance }}{{ else if eq $i 5 }} and more{{ end }}
+            {{- end }}
+          description: Their other ports still work. Check the cables and the switch.
+
       - alert: IbacmNotInGroup
-        expr: ibacm_group_joined == 0
+        expr: ibacm_group_joined == 0 unless on () ibacm:sm_down
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is not in the multicast group of {{ $labels.pkey }}"
           description: It can neither ask peers nor answer them. Run `acme doctor` on the node.
 
-      - alert: IbacmSaNotAnswering
-        expr: increase(ibacm_timeouts_total{stage="route"}[5m]) > 0
-        for: 10m
+      - alert: IbacmAddressConflict
+        expr: ibacm_address_conflicts > 0
+        for: 5m
         labels: {severity: critical}
         annotations:
+          summary: "Another port claims an address of {{ $labels.instance }}"
+          description: Jobs may reach the wrong node. `acme status` there names the other port.
+
+      - alert: IbacmSaTimeouts
+        expr: increase(ibacm_timeouts_total{stage="route"}[5m]) > 0 unless on () ibacm:sm_down
+        for: 10m
+        labels: {severity: warning}
+        annotations:
           summary: "Queries from {{ $labels.instance }} to the SA keep timing out"
-          description: If many nodes say so, the subnet manager is down or overloaded.
+          description: Other queries are answered. Run `acme doctor` on the node.
+
+      # At 10,000 nodes the fetches are spread over more than half an hour.
+      - alert: IbacmSourceMissing
+        expr: count by (kind) (ibacm_source_loaded == 0) unless on () ibacm:sm_down
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "Endpoints that lack their {{ $labels.kind }}: {{ $value }}"
+          description: Their jobs ask the fabric for each peer. See `acme status` on one of them.
 
       - alert: IbacmStaleAnswers
-        expr: increase(ibacm_stale_answers_total[5m]) > 0
+        expr: increase(ibacm_stale_answers_total[5m]) > 0 unless on () ibacm:sm_down
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -50,6 +125,7 @@ groups:
         expr: >
           rate(ibacm_daemon_error_total[5m]) / rate(ibacm_daemon_resolve_total[5m]) > 0.1
           and rate(ibacm_daemon_error_total[5m]) > 0.1
+          unless on () ibacm:sm_down
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -59,9 +135,9 @@ groups:
       - alert: IbacmSlowLookups
         expr: >
           histogram_quantile(0.9, rate(ibacm_lookup_duration_seconds_bucket{outcome="found"}[5m]))
-          > 1
+          > 1 unless on () ibacm:sm_down
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "A tenth of the lookups take over a second on {{ $labels.instance }}"
-          description: Look for retries in `acme status`, and warm the cache in the job prolog.
+          description: Look for retries in `acme status`, and consider `route_prefetch yes`.
