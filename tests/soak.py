@@ -7,6 +7,7 @@ logs an internal error, or a daemon's memory or descriptors grow.
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import statistics
 import sys
@@ -16,11 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from tests.bench.load import run_load
-from tests.lab.driver import Lab, gid_of, lid_of
+from tests.job import Job
+from tests.lab.driver import OUR_ACME, Lab, gid_of, lid_of
 from tests.messages import NODELAY, PERF_QUERY, connect, exchange, lookup, message, path, resolve
 from tests.processes import descriptors, megabytes
 
-# The watched daemons never restart. host3 runs ours too, and host4 the C daemon.
+# host1 never restarts, so that growth shows. host2 restarts with its clients connected.
+# host3 runs ours too, and host4 the C daemon.
 WATCHED = "host1", "host2"
 HOSTS = *WATCHED, "host3", "host4"
 BLUE = "0x8002=host1,host2"
@@ -45,6 +48,7 @@ class Soak:
         self.lids = {host: lid_of(host) for host in HOSTS}
         self.spare_lids = itertools.count(100)
         self.pids = {host: self.start(host) for host in HOSTS}
+        self.job = Job(functools.partial(lab.popen, "host2"))
         self.is_over = threading.Event()
         self.counts = collections.Counter()
         self.samples = {host: [] for host in WATCHED}
@@ -88,6 +92,17 @@ class Soak:
 
     def peer_restart(self):
         self.start("host3")
+
+    def restart(self):
+        self.lab.run("host2", OUR_ACME, "restart")
+
+    def restart_with_the_sm(self):
+        """The new SM gives a peer another LID, perhaps while the daemon is not there to hear it."""
+        with self.lab.popen("host2", OUR_ACME, "restart") as acme:
+            time.sleep(self.random.uniform(0, 1.5))
+            self.lid_change()
+        if acme.returncode:
+            self.problems.append(f"acme restart exited {acme.returncode}")
 
     # Load.
 
@@ -153,6 +168,12 @@ class Soak:
                                 f"after {fault}: {host}'s request {number} for {peer} gave {found}"
                             )
 
+    def check_job(self, fault):
+        for peer in HOSTS:
+            found = self.job.ask(f"192.0.2.{peer.removeprefix('host')}")
+            if found != self.lids[peer]:
+                self.problems.append(f"after {fault}: the librdmacm job got {found} for {peer}")
+
     def check_daemons(self):
         for host, samples in self.samples.items():
             if "internal error" in self.lab.log(host):
@@ -175,10 +196,11 @@ class Soak:
 
     def run_round(self, fault):
         fault()
-        if fault in (self.sm_restart, self.lid_change, self.cable):
+        if fault in (self.sm_restart, self.lid_change, self.cable, self.restart_with_the_sm):
             self.start("host4")  # the C daemon may not survive these with its paths right
         time.sleep(QUIET)
         self.check_answers(fault.__name__)
+        self.check_job(fault.__name__)
         self.burst()
         self.counts[fault.__name__] += 1
         for host, samples in self.samples.items():
@@ -187,9 +209,11 @@ class Soak:
     def run(self, seconds):
         started = time.monotonic()
         faults = [self.sm_restart, self.lid_change, self.cable, self.partition, self.loss]
-        faults.append(self.peer_restart)
-        rounds = (each for _ in itertools.count() for each in self.random.sample(faults, 6))
-        with ThreadPoolExecutor(16) as pool:
+        faults += [self.peer_restart, self.restart, self.restart_with_the_sm]
+        rounds = (
+            each for _ in itertools.count() for each in self.random.sample(faults, len(faults))
+        )
+        with ThreadPoolExecutor(16) as pool, self.job:
             seeds = (Random(self.random.random()) for _ in itertools.count())
             steady = [pool.submit(self.ask_steadily, host, next(seeds)) for host in WATCHED * 4]
             rude = pool.submit(self.be_rude, next(seeds))
