@@ -23,7 +23,15 @@ def defer_stop_signals() -> list[int]:
     received: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     return received
+
+
+def pass_on_stop_signals(received: list[int]) -> None:
+    """Before an exec: leave these, and later ones, pending until `defer_stop_signals`."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    for number in received:
+        signal.raise_signal(number)
 
 
 def ignore_stop_signals() -> None:

@@ -99,6 +99,7 @@ def _run_until_restart(
     finally:
         if passed_on:
             passed_on[Role.LOCK] = [lock]
+            process.pass_on_stop_signals(stops)
         else:
             release_lock(lock)
     return passed_on

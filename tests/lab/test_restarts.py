@@ -166,6 +166,20 @@ def test_the_descriptor_store_keeps_a_waiting_job(lab):
         assert acme_json(lab, "status")["restarts"] == 3
 
 
+def test_a_stop_signal_during_the_exec_is_a_clean_stop(lab):
+    program = lab.path("host1", "run/ibacm-bin")
+    signal_self = "import os; 'IBACM_DESCRIPTORS' in os.environ and os.kill(os.getpid(), 15)\n"
+    program.write_text(
+        Path(OUR_IBACM).read_text().replace("import sys", f"{signal_self}import sys")
+    )
+    program.chmod(0o755)
+    with lab.popen("host1", "/run/ibacm-bin", "-P") as daemon:
+        lab.wait_for_log("host1", "serving on")
+        assert "did not come back" in acme(lab, "restart").stderr
+        assert daemon.wait(60) == 0
+    assert not lab.path("host1", "run/ibacm-unix.sock").exists()
+
+
 HOLD = """
 import resource, socket, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
