@@ -27,7 +27,7 @@ from tests.processes import descriptors, megabytes
 WATCHED = "host1", "host2"
 HOSTS = *WATCHED, "host3", "host4"
 BLUE = "0x8002=host1,host2"
-OPTIONS = "timeout 500\nsa_notices yes\n"
+OPTIONS = "timeout 500\nsa_notices yes\nannounce yes\n"
 QUIET = 5
 PATIENCE = 30
 MOST_GROWTH_MB = 3

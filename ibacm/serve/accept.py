@@ -203,11 +203,12 @@ class Admission:
         )
 
     def _count_all(self) -> None:
-        if len(self._counted) + len(self._remote) < len(self._clients):
-            for fd, known in self._clients.items():
-                client = self._clients[fd] = known or Client(fd)
-                if not (client.is_remote or client in self._counted):
-                    self._count(client, is_new=False)
+        for fd in reversed(self._clients):  # those not counted yet are among the newest
+            if len(self._counted) + len(self._remote) >= len(self._clients):
+                break
+            client = self._clients[fd] = self._clients[fd] or Client(fd)
+            if not (client.is_remote or client in self._counted):
+                self._count(client, is_new=False)
 
     def _count(self, client: Client, is_new: bool = True) -> None:
         user = user_of(client)

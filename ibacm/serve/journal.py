@@ -6,9 +6,9 @@ therefore struck from the journal just before it is written to the socket, never
 
 The file is in host byte order:
 
-    0       header: where the records start and end, and their CRC-32
-    64      the inode of the socket that is being read, and how many bytes came (64 bits each)
-    128     those bytes; a first byte of 0 with a count of 0 means that there are none
+    0       the bytes last read; a first byte of 0 with a count of 0 means that there are none
+    4096    header: where the records start and end, and their CRC-32
+    4160    the inode of the socket that is being read, and how many bytes came (64 bits each)
     4224    records, each a `_Record` and then its data
 
 A change is appended, and takes effect with the one write of the header.
@@ -34,11 +34,11 @@ from .connection import Buffer, Connection
 
 VERSION = 1
 READ_SIZE = 4096
-INBOX = 128  # the offset of the bytes last read
-READER, COUNT = 8, 9  # indexes into `Inbox.words`
+READER, _COUNT = 520, 521  # indexes into `Inbox.words`
 
 _MAGIC = b"ibacmjnl"
-_RECORDS = INBOX + READ_SIZE
+_HEADER_AT = READ_SIZE
+_RECORDS = _HEADER_AT + 128
 
 
 @attrs.frozen
@@ -94,16 +94,16 @@ class Inbox:
     def __init__(self, fd: int = -1) -> None:
         self.page = mmap.mmap(fd, _RECORDS, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)
         self.words = memoryview(self.page).cast("Q")
-        self.buffers = [memoryview(self.page)[INBOX:]]
+        self.buffers = [memoryview(self.page)[:READ_SIZE]]
 
     def take(self, count: int) -> bytes:
         """What was just read. It stays here as well until `clear`."""
-        self.words[COUNT] = count
-        return self.page[INBOX : INBOX + count]
+        self.words[_COUNT] = count
+        return self.page[:count]
 
     def clear(self) -> None:
         self.words[READER] = 0  # first, since this alone makes the rest nobody's
-        self.words[COUNT] = self.page[INBOX] = 0
+        self.words[_COUNT] = self.page[0] = 0
 
 
 class Journal:
@@ -135,9 +135,9 @@ class Journal:
             self.restarts += 1
 
     def _load(self, content: bytes) -> None:
-        if len(content) < _RECORDS or not content.startswith(_MAGIC):
+        if len(content) < _RECORDS or not content.startswith(_MAGIC, _HEADER_AT):
             raise ValueError("is damaged")
-        header = _HEADER.decode(content)
+        header = _HEADER.decode(content, _HEADER_AT)
         if header.version != VERSION:
             raise ValueError(f"has version {header.version}, and this release reads {VERSION}")
         records = content[header.start : header.end]
@@ -147,8 +147,8 @@ class Journal:
         self.saved = _replay(records)
         self.restarts, self._start, self._end = header.restarts, header.start, header.end
         if reader := self.inbox.words[READER]:
-            saved, data = self.saved.setdefault(reader, Saved()), content[INBOX:_RECORDS]
-            count = self.inbox.words[COUNT]
+            saved, data = self.saved.setdefault(reader, Saved()), content[:READ_SIZE]
+            count = self.inbox.words[_COUNT]
             if not count and data[0] and not saved.unread:
                 count = protocol.length_or_zero(data)  # the process died as the read returned
             saved.unread += data[:count]
@@ -216,10 +216,10 @@ class Journal:
                 raise OSError("it is cut short")
             if clear_inbox:
                 self.inbox.clear()
-            os.pwrite(self.fd, encoded, 0)
+            os.pwrite(self.fd, encoded, _HEADER_AT)
         except OSError as error:
             # A journal that is behind would have requests answered twice.
-            self.inbox.words[0], self._is_valid = 0, False
+            self.inbox.page[_HEADER_AT], self._is_valid = 0, False
             self._log.warning("cannot write the journal, so a restart may lose requests: %s", error)
         else:
             self._start, self._end, self._crc = start, header.end, header.crc

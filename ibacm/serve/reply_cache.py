@@ -6,6 +6,7 @@ from libacm.wire import ENTRY, HEADER
 
 from ..cache.answers import CachedPath
 
+_NO_TID = bytes(8)
 _PATH_END = HEADER.size + ENTRY.size
 _LONGEST_REQUEST = HEADER.size + 3 * ENTRY.size  # librdmacm's: source, destination and a hint
 
@@ -18,10 +19,8 @@ class ReplyCache:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        # By the request's bytes after its tid: the entry, the request's bytes before the tid, and
-        # the reply's before and after it.
-        self._replies: dict[bytes, tuple[CachedPath, bytes, tuple[bytes, bytes], bytes]] = {}
-        self._starts: dict[bytes, bytes] = {}  # so that equal ones are one object
+        # By the request. Both it and the reply have a tid of 0, as all of librdmacm's do.
+        self._replies: dict[bytes, tuple[CachedPath, bytes]] = {}
         self._routed: set[bytes] = set()
         self.generation = 0
 
@@ -30,23 +29,26 @@ class ReplyCache:
 
     def hit(self, request: bytes, now: float) -> bytes | None:
         """The reply, if `request` is exactly one request that was answered before. Counts it."""
-        found = self._replies.get(request[16:])
-        if found:
-            cached, start, around_tid, path = found
-            if now < cached.good_until and request[:8] == start and path is cached.path:
-                cached.hits += 1
-                cached.counters.repeats += 1
-                return request[8:16].join(around_tid)
-        return None
+        if found := self._replies.get(request):
+            cached, reply = found
+        elif found := self._replies.get(request[:8] + _NO_TID + request[16:]):
+            cached, reply = found
+            reply = reply[:8] + request[8:16] + reply[16:]
+        else:
+            return None
+        if now >= cached.good_until:
+            return None
+        cached.hits += 1
+        cached.counters.repeats += 1
+        return reply
 
     def remember(self, request: bytes, reply: bytes, cached: CachedPath) -> None:
         if len(request) > _LONGEST_REQUEST:
             return
-        if max(len(self._replies), len(self._starts)) >= self._limit:
+        if len(self._replies) >= self._limit:
             self.clear()
-        key, shared = request[16:], self._starts.setdefault
-        start, reply_start = shared(request[:8], request[:8]), shared(reply[:8], reply[:8])
-        self._replies[key] = cached, start, (reply_start, reply[16:]), cached.path
+        key = request[:8] + _NO_TID + request[16:]
+        self._replies[key] = cached, reply[:8] + _NO_TID + reply[16:]
         if len(reply) > _PATH_END:
             self._routed.add(key)
 
@@ -60,5 +62,4 @@ class ReplyCache:
     def clear(self) -> None:
         self.generation += 1
         self._replies.clear()
-        self._starts.clear()
         self._routed.clear()

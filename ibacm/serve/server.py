@@ -24,7 +24,7 @@ from .accept import Admission
 from .connection import Client, Lane, as_socket
 from .dispatch import Dispatcher
 from .handover import Handover
-from .journal import INBOX, READ_SIZE, READER, Inbox
+from .journal import READ_SIZE, READER, Inbox
 from .reply_cache import ReplyCache
 
 _EVENTS = 256
@@ -156,8 +156,8 @@ class Server:
                     continue
                 except OSError:
                     count = 0
-                if reply := hit(page[INBOX : INBOX + count], now):
-                    page[INBOX] = 0  # the request is no longer owed an answer
+                if reply := hit(page[:count], now):
+                    page[0] = 0  # strikes the request from the journal
                     try:
                         sent = write(fd, reply)
                     except OSError:

@@ -199,7 +199,7 @@ DAMAGE = {
     "empty": lambda content: b"",
     "cut": lambda content: content[:-1],
     "flipped": lambda content: content[:-1] + b"\xff",
-    "later": lambda content: content[:8] + (2).to_bytes(4, sys.byteorder) + content[12:],
+    "later": lambda content: content[:4104] + (2).to_bytes(4, sys.byteorder) + content[4108:],
 }
 
 

@@ -107,7 +107,7 @@ async def test_it_is_bounded_however_clients_vary_their_bytes(autojump_clock):
             varied = resolve(entry(DESTINATION, NAME, b"host2\0%d" % junk))
             for request in varied, HOST2[:3] + bytes([junk]) + HOST2[4:]:
                 assert (await client.ask(request)).path.dlid == 12
-                assert max(len(replies), len(replies._starts), len(replies._routed)) <= 11
+                assert max(len(replies), len(replies._routed)) <= 10
 
 
 async def our_lid_changes(site):

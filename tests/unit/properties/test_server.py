@@ -1,13 +1,14 @@
 """The daemon's side of the client protocol, on any input."""
 
 import sys
-import types
 
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from ibacm.cache.answers import CachedPath
+from ibacm.resolve.counters import Counters
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
 from ibacm.serve.reply_cache import ReplyCache
@@ -107,8 +108,7 @@ def test_a_cached_reply_is_the_declared_one(destination, path, source, tid, late
     asked = ENTRY.encode(Entry.of(wire.DESTINATION, destination))
     request, later = messages.resolve(asked, tid=tid), messages.resolve(asked, tid=later_tid)
     replies, answer = ReplyCache(1), Answer(Status.SUCCESS, path, source)
-    cached = types.SimpleNamespace(good_until=1, hits=0, path=path)
-    cached.tally = cached.counters = types.SimpleNamespace(repeats=0)
+    cached = CachedPath(path, 1, Counters())
     replies.remember(request, protocol.resolve_reply(request, answer), cached)
     assert replies.hit(later, now=0) == protocol.resolve_reply(later, answer)
     assert replies.hit(later, now=1) is None
