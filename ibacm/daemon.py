@@ -21,6 +21,7 @@ from .fabric.interface import Fabric
 from .host import Host
 from .limits import Limits
 from .resolve.resolver import Resolver
+from .serve.handover import Handover
 from .serve.reply_cache import ReplyCache
 from .serve.server import Server
 from .topology.restart import Restorer, take_snapshot
@@ -43,6 +44,7 @@ class Sockets:
 
     clients: Sequence[socket.socket]
     kernel: socket.socket | None = None
+    handover: Handover | None = None  # has the last process's clients, and keeps ours for the next
 
 
 class Daemon:
@@ -81,15 +83,15 @@ class Daemon:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_the_network)
             await nursery.start(self.resolver.devices.run)
-            if sockets.clients:
-                nursery.start_soon(self.server.run, sockets.clients)
+            handover = sockets.handover
             if sockets.kernel:
                 from .kernel.local_service import serve_kernel
 
-                context = self.context
-                nursery.start_soon(
-                    serve_kernel, sockets.kernel, self.resolver, context.host, context.log
-                )
+                host, log = self.context.host, self.context.log
+                waiting = handover.kernel_requests(sockets.kernel) if handover else None
+                nursery.start_soon(serve_kernel, sockets.kernel, self.resolver, host, log, waiting)
+            if sockets.clients:
+                await nursery.start(self.server.run, sockets.clients, handover)
             task_status.started()
 
     async def reconfigure(self, config: Config) -> list[str]:

@@ -22,7 +22,6 @@ from ibacm.config.options import Options
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.interface import Fabric
 from ibacm.kernel.host import open_linux_host
-from ibacm.kernel.local_service import serve_kernel
 from ibacm.serve.handover import Handover, unpack
 from ibacm.serve.journal import Journal
 
@@ -61,7 +60,7 @@ class Service:
         self._failure = failure
         self._systemd = Systemd(log.logger)
         self._has_store = launch.under_systemd and self._systemd.is_listening
-        self._daemon: Daemon | None = None  # once it serves
+        self._daemon: Daemon | None = None
         self._scope = trio.CancelScope()
         self._changing = trio.Lock()  # one reload or restart at a time
         self._restart_due = trio.Event()
@@ -75,6 +74,7 @@ class Service:
         self._sockets = NodeSockets(
             config.options, launch.under_systemd, inherited, cleanup, log.logger
         )
+        # The last process's until we serve, and ours once we stop.
         self._snapshot = b"".join(map(read_and_close, inherited[Role.SNAPSHOT][:1]))
         self._handover = self._take_over(inherited)
 
@@ -158,22 +158,23 @@ class Service:
         daemon, self._daemon = self._daemon, None
         if daemon and (self._is_restarting or self._has_store):
             daemon.server.hand_over()
+            try:
+                self._snapshot = self._snapshot or daemon.snapshot()
+            except Exception:
+                self._log.logger.exception("internal error; the cache is not kept")
         self._scope.cancel()
 
     async def _start(self, on_serving: Callable[[], None]) -> None:
         logger, sockets = self._log.logger, self._sockets
         async with open_linux_host(logger) as host, trio.open_nursery() as nursery:
             hostname = socket.gethostname()
-            daemon = Daemon(self._config, self._fabric, host, logger, hostname)
-            await nursery.start(daemon.run, Sockets(()))
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self._daemon, self._snapshot = daemon, b""
-            if sockets.kernel:
-                waiting = self._handover.kernel_requests(sockets.kernel)
-                nursery.start_soon(
-                    serve_kernel, sockets.kernel, daemon.resolver, host, logger, waiting
-                )
-            await nursery.start(daemon.server.run, sockets.clients, self._handover)
+            daemon = self._daemon = Daemon(
+                self._config, self._fabric, host, logger, hostname, snapshot=self._snapshot
+            )
+            await nursery.start(
+                daemon.run, Sockets(sockets.clients, sockets.kernel, self._handover)
+            )
+            self._snapshot = b""
             logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, sockets.clients)))
             if self._failure:
                 daemon.context.report(self._failure)

@@ -34,6 +34,8 @@ def restart(stage):
         generator.terminate()
         report, after = ours.end_load(generator), counters()
         require(report["answered"] == report["asked"], f"{ours} lost requests: {report}")
+        counted = after.resolve - before.resolve
+        require(counted == report["asked"], f"{ours} counted {counted} requests: {report}")
         return report["max_us"] / 1e6
 
     (pause,) = stage.fewer_rounds(5).figures(SECONDS, longest_pause, None)

@@ -4,17 +4,19 @@ import functools
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 import libacm
+from ibacm.topology.restart import LONGEST_GAP
 from tests.job import Job
 from tests.lab.conftest import show_logs
 from tests.lab.driver import OUR_ACME, OUR_IBACM, Lab, is_running, lid_of
 from tests.lab.manager import Manager
 from tests.lab.operate.node import NOBODY, acme, acme_json
-from tests.messages import connect, exchange, lookup
+from tests.messages import connect, exchange, lookup, path, resolve
 from tests.waiting import wait_for
 
 HOST2, HOST3 = "192.0.2.2", "192.0.2.3"
@@ -83,6 +85,7 @@ def test_acme_restart_keeps_jobs_and_applies_every_option(lab):
 
         after = acme_json(lab, "status")
         assert (after["pid"], before["restarts"], after["restarts"]) == (pid, 0, 1)
+        assert after["counters"]["resolve"] >= 4  # two of them before the restart
         assert after["start_time"] > before["start_time"]
         assert after["listeners"] == ["/run/ibacm-unix.sock", "0.0.0.0:7125", "[::]:7125"]
         assert after["metrics_listeners"] == ["127.0.0.1:9125"]
@@ -164,6 +167,62 @@ def test_the_descriptor_store_keeps_a_waiting_job(lab):
             assert job.receive() == lid_of("host3")
             assert job.ask(HOST2) == lid_of("host2")
         assert acme_json(lab, "status")["restarts"] == 3
+
+
+def test_a_restored_cache_costs_no_path_query_unless_the_sm_has_restarted(lab):
+    lab.configure("host1", "announce no\n")
+    with Manager(lab, "host1") as manager, job_on_host1(lab) as job:
+
+        def restart(meanwhile):
+            before = counters(lab)
+            manager.end(signal.SIGTERM)
+            lab.path("host1", "log/ibacm.log").unlink()
+            meanwhile()
+            manager.start()
+            assert counters(lab) == before
+            return before
+
+        manager.start()
+        assert job.ask(HOST2) == lid_of("host2")
+        began = time.monotonic()
+        before = restart(lambda: None)
+        verdict = lab.wait_for_log("host1", "the restored cache is")
+        assert job.ask(HOST2) == lid_of("host2")
+        if time.monotonic() - began < LONGEST_GAP:  # on a busy machine it is rightly suspect
+            assert verdict.endswith("valid")
+            after = counters(lab)
+            assert (after.addr_query, after.route_query) == (before.addr_query, before.route_query)
+
+        restart(lambda: lab("lid", "host2", 99))
+        assert "suspect" in lab.wait_for_log("host1", "the restored cache is")
+        lab.start_c("host2")
+        wait_for(lambda: job.ask(HOST2) == 99)
+
+        manager.end(signal.SIGTERM)
+        (snapshot,) = manager.named("_snapshot")
+        assert os.fstat(snapshot).st_mode & 0o777 == 0o600
+        os.ftruncate(snapshot, 100)
+        lab("lid", "host2", lid_of("host2"))
+        lab.start_c("host2")
+        manager.start()
+        assert (counters(lab).resolve, job.ask(HOST2)) == (0, lid_of("host2"))
+        assert "cut or damaged" in lab.wait_for_log("host1", "cold cache")
+        assert not manager.named("_snapshot")
+
+
+def test_a_flood_of_failed_lookups_does_not_hide_failed_reloads(lab):
+    lab.start_ours("host1")
+    lab.path("host1", "etc/ibacm_opts.cfg").unlink()
+    with connect(lab.socket("host1")) as flooder:
+        for turn in range(6):
+            absent = range(1000 + 150 * turn, 1150 + 150 * turn)
+            replies = exchange(flooder, *(resolve(path(dlid=lid)) for lid in absent))
+            assert all(reply.status for reply in replies)
+            if turn < 5:
+                assert acme(lab, "reload").returncode == 1
+    errors = [error["message"] for error in acme_json(lab, "status")["last_errors"]]
+    assert any(error.startswith("not reloaded") for error in errors)
+    assert lab.final_log("host1").count("not reloaded") == 5
 
 
 def test_a_stop_signal_during_the_exec_is_a_clean_stop(lab):

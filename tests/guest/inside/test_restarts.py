@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def resolves():
         return client.perf().resolve
 
 
-@pytest.mark.timeout(10 * PATIENCE)  # it starts four daemons
+@pytest.mark.timeout(10 * PATIENCE)  # it starts the daemon six times
 def test_a_job_outlives_restarts_and_crashes_until_the_node_goes_back_to_c(
     root,
     systemctl,  # noqa: F811
@@ -84,8 +85,11 @@ def test_a_job_outlives_restarts_and_crashes_until_the_node_goes_back_to_c(
             young.sendall(message(PERF_QUERY, tid=7)[:9])
             assert systemctl("restart", "ibacm.service").returncode == 0
             assert exchange(young, message(PERF_QUERY, tid=7)[9:])[0].tid == 7
-        before = resolves()
-        assert (job.ask("192.0.2.9"), resolves()) == (NO_ROUTE, before + 1)
+        assert (job.ask("192.0.2.9"), resolves()) == (NO_ROUTE, 2)
+
+        pid = daemons_pid()
+        assert subprocess.run([OUR_ACME, "restart", "--timeout", "600"]).returncode == 0
+        assert (job.ask("192.0.2.9"), resolves(), daemons_pid()) == (NO_ROUTE, 3, pid)
 
         for ending in "killed", "ended by the watchdog":
             wait_for(lambda: stored() == 4, PATIENCE)
