@@ -26,6 +26,7 @@ _SPREAD_PER_PAIR = 20e-6
 _LEAST_AUTO_SPREAD = 1.0  # events come in bursts
 _ASSUMED_PORTS = 10_000  # if the SA does not say
 _QUEUE_SECONDS = 10  # OpenSM drops a query that has waited longer
+_NEW_SM_SECONDS, _NEW_SM_PAUSE = 300, 2  # for its first sweep, and between our checks
 _RETRY_SECONDS = 120  # to twice that
 _DAY = 86_400.0
 # While a cluster boots, a table lacks the ports that come later.
@@ -46,12 +47,18 @@ class TableOwner(Protocol):
     @property
     def is_closed(self) -> bool: ...
 
+    async def wait_settled(self) -> None:
+        """Until it is known whether a restored cache is valid."""
+
     async def take_table(self, records: bytes, began: int) -> None: ...
 
 
 class TableSource(Protocol):
     async def paths(self, info: EndpointInfo, timeout: float) -> bytes:
         """Raises `TableError`."""
+
+    async def is_answering(self, info: EndpointInfo) -> bool:
+        """Whether the SA has answered since the port's last event, or does so now."""
 
     async def subnet_size(self, info: EndpointInfo) -> int | None:
         """An upper bound on the number of ports, or None if the SA does not say."""
@@ -76,6 +83,7 @@ class _Plan:
     # would crowd the start of the window.
     fraction: float
     opens: float = math.inf  # for any reason but the table's age
+    is_settled: bool = False
     has_asked_size: bool = False
     in_flight: bool = False
     problem: str = ""
@@ -112,6 +120,8 @@ class Prefetcher:
             is_trying = plan.in_flight or (plan.problem and plan.opens < math.inf)
             if plan.epoch != cache.epoch:
                 plan.epoch, plan.has_asked_size, is_trying = cache.epoch, False, False
+                if is_current:  # a restored cache has proved valid
+                    plan.opens = math.inf
             if not self._is_automatic(plan):
                 plan.opens = math.inf
             elif (plan.problem or not is_current) and not is_trying:
@@ -120,6 +130,7 @@ class Prefetcher:
 
     def fetches(self) -> list[TableFetch]:
         """For the endpoints that fetch by themselves, or have been asked to."""
+        self.review()
         return [
             self._describe(plan)
             for plan in self._plans.values()
@@ -145,9 +156,7 @@ class Prefetcher:
             due = self._due(plan) if plan else math.inf
             if plan is None or due > trio.current_time():
                 await self._changed.wait_until(due)
-            elif self._is_auto and not (plan.has_asked_size or plan.waiters):
-                await self._ask_size(plan)
-            else:
+            elif plan.waiters or await self._prepare(plan):
                 await self._fetch(plan)
 
     # When.
@@ -180,7 +189,7 @@ class Prefetcher:
         if not self._is_automatic(plan):
             return math.inf
         opens, spread, table = plan.opens, self._spread(plan), plan.endpoint.cache.table
-        if table and not plan.problem:
+        if table and not plan.problem and table.sequence > plan.epoch:
             minutes = self._context.options.route_timeout
             life = _DAY if minutes < 0 else lifetime(minutes)
             # The window closes just before the routes expire, unless that would overload the SM.
@@ -200,6 +209,24 @@ class Prefetcher:
         return TableFetch(plan.endpoint.info.pkey, rows, plan.problem, plan.in_flight, due_in)
 
     # The work.
+
+    async def _prepare(self, plan: _Plan) -> bool:
+        """Whether to fetch now. If not, something has been learnt that may put the fetch off."""
+        info = plan.endpoint.info
+        if not plan.is_settled:
+            plan.is_settled = True
+            if plan.endpoint.cache.table:
+                await plan.endpoint.wait_settled()
+                return False
+        # A new SM raises our events during its first sweep, and drops all queries until that ends.
+        is_sm_new = trio.current_time() < info.event_at + _NEW_SM_SECONDS
+        if is_sm_new and not await self._source.is_answering(info):
+            plan.opens = trio.current_time() + _NEW_SM_PAUSE
+            return False
+        if self._is_auto and not plan.has_asked_size:
+            await self._ask_size(plan)
+            return False
+        return True
 
     async def _ask_size(self, plan: _Plan) -> None:
         """Before each fetch, since the subnet may have grown. The fetch then comes later."""

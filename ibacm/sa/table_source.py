@@ -20,6 +20,11 @@ class SaTableSource:
     async def paths(self, info: EndpointInfo, timeout: float) -> bytes:
         return await fetch_paths(info.device, info.port, info.state, info.pkey, timeout)
 
+    async def is_answering(self, info: EndpointInfo) -> bool:
+        if info.sa.last_answer > info.event_at:
+            return True
+        return (await info.sa.ask(Method.GET, Attribute.CLASS_PORT_INFO, 0, b"")).is_answer
+
     async def subnet_size(self, info: EndpointInfo) -> int | None:
         """From the highest LID that our switch forwards, which takes two single queries."""
         state = info.state

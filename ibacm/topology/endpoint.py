@@ -84,6 +84,10 @@ class Endpoint:
         self._add_loopback([])
         self.groups.rejoin()
 
+    async def wait_settled(self) -> None:
+        """Until it is known whether a restored cache is valid."""
+        await self.groups.tried.wait()
+
     def close(self) -> None:
         """Answer all who wait. `run` then frees the queue pair."""
         self._scope.cancel()

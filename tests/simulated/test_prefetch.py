@@ -153,6 +153,39 @@ async def test_an_event_during_a_fetch_calls_for_another(pair, sa, autojump_cloc
     assert second - first == pytest.approx(5)
 
 
+async def test_a_new_sm_gets_no_table_query_until_its_first_sweep_is_over(
+    cluster, pair, sa, autojump_clock
+):
+    node, _ = pair
+    await node.start(**AT_ONCE)
+    await trio.sleep(1)
+    cluster.subnet.restart_sm()
+    sa.is_running = False
+    await trio.sleep(100)
+    sa.is_running = True
+    await trio.sleep(10)
+    assert (len(table_times(node)), failures(node)) == (2, [])
+
+
+@pytest.mark.parametrize("new_sm", [False, True])
+async def test_a_restored_table_is_fetched_again_only_when_due(
+    cluster, pair, sa, new_sm, autojump_clock
+):
+    node, _ = pair
+    await node.start(**AT_ONCE)
+    await trio.sleep(DAY / 2)
+    snapshot = node.daemon.snapshot()
+    await node.stop()
+    if new_sm:
+        cluster.subnet.restart_sm()
+    cluster.subnet.delay = lambda: 0.01
+    await node.start(snapshot=snapshot, **AT_ONCE)
+    await trio.sleep(DAY / 2 - HOUR)
+    assert sa.table_queries == 1 + new_sm
+    await trio.sleep(2 * HOUR)
+    assert sa.table_queries == 2
+
+
 SPOILERS = {
     "no reply in 16 s": None,
     "is empty": lambda table: table[:56],
