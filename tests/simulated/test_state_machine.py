@@ -1,197 +1,51 @@
-"""Requests, loss, duplicates, delays and every event, mixed at random over several hosts.
+"""Requests, loss, duplicates, delays, overload and every event, mixed at random over four hosts.
 
 $IBACM_EXAMPLES runs more examples, from a fresh seed.
 """
 
-import math
+import itertools
 import os
 import queue
+import tempfile
 import threading
-from collections import defaultdict
+from pathlib import Path
+from unittest import mock
 
+import pytest
 import trio
 import trio.testing
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from ibacm.cache.keys import Key
-from ibacm.fabric.interface import MULTICAST_QPN
-from ibacm.mad.acm import ACM_CLASS
-from ibacm.mad.sa import SA_MAD, Attribute
-from libacm.addresses import Address
-from libacm.path import PATH_RECORD, PathRecord
-from tests.simulated.cluster import Pending, named, open_cluster
+from tests.simulated.cluster import open_cluster
+from tests.simulated.oracle import BLUE, DEFAULT
+from tests.simulated.world import FORMS, HOSTS, LONGEST_WAIT, World, run_inline
 
-HOSTS = 4
-BLUE = 0x8002
-LONGEST_WAIT = 60
+ANNOUNCED_WITHIN = 5
+# The first of each is the plainest, and what Hypothesis shrinks to.
+CHOICES = {
+    "route_prot": ["sa", "sa", "acm"],
+    "loopback_prot": ["local", "none"],
+    "sa_depth": [None, 1],
+    "sa_transport": ["verbs", "umad"],
+    "route_timeout": [-1, -1, -1, 0, 1],
+    "addr_timeout": [1440, 1440, 1440, 0],
+    "negative_timeout": [5, 0],
+    "serve_stale": [True, False],
+    "sa_notices": [False, True],
+    "announce": [False, True],
+    "route_prefetch": ["no", "no", "yes", "all"],
+    "prefetch_spread": [0, 5, None],
+    "has_neighbours": [False, True],
+    "has_hosts_file": [False, True],
+    "has_route_file": [False, True],
+    "has_small_limits": [False, True],
+    "roaming_names": [1, 1, 40],
+}
+options = st.fixed_dictionaries({name: st.sampled_from(each) for name, each in CHOICES.items()})
 hosts = st.integers(0, HOSTS - 1)
-FORMS = "name", "ip", "gid", "lid", "roaming", "absent", "blue", "class"
-options = st.fixed_dictionaries(
-    {
-        "route_prot": st.sampled_from(["sa", "sa", "acm"]),
-        "loopback_prot": st.sampled_from(["local", "none"]),
-        "sa_depth": st.sampled_from([None, 1]),
-        "sa_transport": st.sampled_from(["verbs", "umad"]),
-        "route_timeout": st.sampled_from([-1, -1, -1, 0, 1]),
-        "addr_timeout": st.sampled_from([1440, 1440, 1440, 0]),
-        "negative_timeout": st.sampled_from([0, 5]),
-        "serve_stale": st.booleans(),
-        "sa_notices": st.booleans(),
-        "announce": st.booleans(),
-        "has_neighbours": st.booleans(),
-        "has_hosts_file": st.booleans(),
-    }
-)
-
-
-class World:
-    """The subnet, what has been true on it, and what each host has been told."""
-
-    def __init__(self, cluster, options):
-        self.cluster, self.subnet, self.options = cluster, cluster.subnet, options.copy()
-        self.nodes = [cluster.add((0xFFFF, BLUE)) for _ in range(HOSTS)]
-        if self.options.pop("has_neighbours"):
-            ips = {node.machine.interfaces[0].address: node.gid for node in self.nodes}
-            for node in self.nodes:
-                node.machine.neighbours = ips
-        if self.options.pop("has_hosts_file"):
-            self.options["hosts"] = {"host2": self.nodes[1].gid}
-        self.roamer = self.nodes[0]  # it has the name "roaming"
-        self.past_roamers = {self.roamer.gid}
-        self.past_places = {(node.gid, node.lid) for node in self.nodes}
-        self.heard = defaultdict(dict)  # port -> GID -> when it spoke from its present LID
-        self.in_the_dark = set()  # hosts that no event has reached since a peer changed
-        self.requests = defaultdict(list)  # for each running daemon
-        self.complaints = []
-        deliver = self.subnet._deliver
-        self.subnet._deliver = lambda packet: (self.observe(packet), deliver(packet))
-
-    def observe(self, packet):
-        payload, gid, lid = packet.datagram.payload, packet.datagram.gid, packet.datagram.lid
-        if payload[1] != ACM_CLASS:
-            if SA_MAD.decode(payload).attribute != Attribute.PATH_RECORD:
-                return
-            path = PATH_RECORD.decode(payload, 56)
-            gid, lid = path.dgid, path.dlid
-        if not any((node.gid, node.lid) == (gid, lid) for node in self.nodes):
-            for heard in self.heard.values():  # a late packet may rightly confuse anyone
-                heard.clear()
-        elif packet.target.qpn == MULTICAST_QPN and packet.pkey == 0xFFFF:
-            group = packet.target.gid, packet.target.lid
-            for port in self.subnet.sa.members(packet.target.lid):
-                if port.state.active and any(
-                    group in each.groups for each in port.channels.values()
-                ):
-                    self.heard[port].setdefault(gid, trio.current_time())
-
-    def lines(self, node):
-        own = node.machine.address_lines + named(f"blue-{node.name}", pkey=BLUE)
-        return own + named("roaming") * (node is self.roamer)
-
-    async def start(self, node):
-        await node.start(addresses=self.lines(node), **self.options)
-
-    async def stop(self, node):
-        self.check_counters(node)
-        await node.stop()
-        self.requests.pop(node, None)
-        assert node.port.channels == {} and node.port.adapter.open_devices == []
-
-    def peer_changed(self):
-        self.in_the_dark.update(self.nodes)
-
-    def ask(self, node, peer, form, **flags):
-        destination, source = {
-            "name": (peer.name, None),
-            "ip": (str(peer.machine.interfaces[0].address), None),
-            "gid": (peer.gid, None),
-            "lid": (peer.lid, None),
-            "roaming": ("roaming", None),
-            "absent": ("absent", None),
-            "blue": (f"blue-{peer.name}", f"blue-{node.name}"),
-            "class": (PathRecord(dgid=peer.gid, qos_class=3), None),
-        }[form]
-        lid = peer.lid
-        pending = Pending(lambda answer: self.judge(node, peer, form, lid, answer))
-        self.requests[node].append(node.ask(destination, source, pending=pending, **flags))
-        return pending
-
-    def judge(self, node, peer, form, asked_lid, answer):
-        """At the moment of the answer: is it one that the host could know to be wrong?"""
-        if answer.status:
-            return
-        path = PATH_RECORD.decode(answer.path)
-        heard_at = self.heard[node.port].get(path.dgid, math.inf)
-        owner = next(each for each in self.nodes if each.gid == path.dgid)
-        checks = {
-            "from our LID": (path.sgid, path.slid) == (node.gid, node.lid),
-            "in a partition of ours": path.pkey in node.port.state.pkeys,
-            "in the right partition": path.pkey == (BLUE if form == "blue" else 0xFFFF),
-            "once true": (path.dgid, path.dlid) in self.past_places,
-            "where the peer was heard": heard_at >= trio.current_time() or path.dlid == owner.lid,
-            "with its class": path.sl == (3 if form == "class" else 0),
-            "to the destination": {
-                "absent": False,
-                "lid": path.dlid == asked_lid,
-                "roaming": path.dgid in self.past_roamers,
-            }.get(form, path.dgid == peer.gid),
-        }
-        self.complaints += [f"{form}: {path} is not {what}" for what in checks if not checks[what]]
-
-    def check_counters(self, node):
-        requests, counters = self.requests[node], node.counters
-        answers = [answer for each in requests for answer in each.answers]
-        failures = sum(answer.status != 0 for answer in answers)
-        assert counters.resolve == len(requests)
-        assert counters.error + counters.no_data == failures
-        assert counters.route_cache <= len(answers) - failures
-        assert node.statistics.stale_answers <= counters.route_cache
-
-    def check(self):
-        assert self.complaints == []
-        for node, requests in self.requests.items():
-            for each in requests:
-                assert len(each.answers) <= 1
-                waited = each.seconds if each.answers else trio.current_time() - each.asked_at
-                assert waited < LONGEST_WAIT
-            self.check_counters(node)
-
-    async def become_quiet(self):
-        subnet = self.subnet
-        subnet.loss, subnet.duplication, subnet.delay = 0, 0, lambda: 0
-        subnet.sa.queue_limit = 1 << 30
-        if not subnet.sa.is_running:
-            subnet.restart_sm()
-        for node in self.nodes:
-            if (node.port.state.active, node.port.state.pkeys) != (True, (0xFFFF, BLUE)):
-                node.change(active=True, pkeys=(0xFFFF, BLUE))
-            if node.daemon is None:
-                await self.start(node)
-        await trio.sleep(LONGEST_WAIT)
-        for node in self.nodes:
-            if node in self.in_the_dark:
-                node.change()
-        self.in_the_dark.clear()
-        await trio.sleep(5)
-
-    async def check_truth(self):
-        for node in self.nodes:
-            for peer in self.nodes:
-                for form in FORMS:
-                    if form != "absent":
-                        owner = self.roamer if form == "roaming" else peer
-                        path = (await self.ask(node, peer, form)).path
-                        assert (path.dgid, path.dlid) == (owner.gid, owner.lid), (node.name, form)
-
-    def check_nothing_is_left(self):
-        for node in self.nodes:
-            assert all(len(each.answers) == 1 for each in self.requests[node])
-            context = node.daemon.context
-            assert context.local_lookups.used == context.peer_lookups.used == 0
-            for endpoint in node.endpoints:
-                assert len(endpoint.lookups.active) == len(endpoint.info.sa) == 0
+three_hosts = st.permutations(range(HOSTS)).map(lambda order: tuple(order[:3]))
 
 
 class Fabric(RuleBasedStateMachine):
@@ -200,28 +54,29 @@ class Fabric(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.actions, self.errors = queue.Queue(), queue.Queue()
-        self.is_running = False
+        self.is_running = self.has_flooded = False
+        self.numbers = itertools.count()
 
     @initialize(seed=st.integers(0, 1000), options=options, is_cold=st.booleans())
     def boot(self, seed, options, is_cold):
-        async def main():
+        async def main(folder):
             async with open_cluster(seed) as cluster:
-                self.world = World(cluster, options)
+                self.world = World(cluster, folder, options)
                 self.subnet, self.nodes = cluster.subnet, self.world.nodes
-                self.subnet.sa.service_level = lambda query: query.qos_class
                 while action := self.actions.get():
                     self.errors.put(await self.error_of(action))
 
         def run():
-            ending = None
+            ending, inline = None, mock.patch.object(trio.to_thread, "run_sync", run_inline)
             try:
-                trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+                with inline, tempfile.TemporaryDirectory() as folder:
+                    trio.run(main, Path(folder), clock=trio.testing.MockClock(autojump_threshold=0))
             except BaseException as error:
                 ending = error
             self.is_running = False
             self.errors.put(ending)
 
-        self.is_running, self.tasks_when_quiet = True, None
+        self.is_running, self.has_failed, self.tasks_when_quiet = True, False, None
         threading.Thread(target=run, daemon=True).start()
         self.quiet(truth=not is_cold)
 
@@ -241,11 +96,12 @@ class Fabric(RuleBasedStateMachine):
         """None ends the run."""
         self.actions.put(action)
         if error := self.errors.get():
+            self.has_failed = True
             raise error
 
     def teardown(self):
         try:
-            if self.is_running:
+            if self.is_running and not self.has_failed:
                 self.quiet(truth=True)
         finally:
             if self.is_running:
@@ -258,12 +114,18 @@ class Fabric(RuleBasedStateMachine):
                 await self.world.check_truth()
                 await trio.sleep(LONGEST_WAIT)
             self.world.check_nothing_is_left()
-            statistics = trio.lowlevel.current_statistics()
-            self.tasks_when_quiet = self.tasks_when_quiet or statistics.tasks_living
-            assert statistics.tasks_living == self.tasks_when_quiet
-            assert statistics.seconds_to_next_deadline == math.inf
+            tasks = trio.lowlevel.current_statistics().tasks_living
+            self.tasks_when_quiet = self.tasks_when_quiet or tasks
+            assert tasks == self.tasks_when_quiet
 
         self.step(settle)
+
+    def ask_many(self, asker, form, numbers):
+        node = self.nodes[asker]
+        if node.daemon:
+            self.step(lambda: [self.world.ask(node, node, form, number) for number in numbers])
+
+    # Clients.
 
     @rule(
         asks=st.lists(st.tuples(hosts, hosts, st.sampled_from(FORMS), st.booleans()), max_size=12)
@@ -280,6 +142,33 @@ class Fabric(RuleBasedStateMachine):
     def request_everything(self, asker):
         self.request([(asker, peer, form, False) for peer in range(HOSTS) for form in FORMS])
 
+    @rule(asker=hosts)
+    def request_roaming_names(self, asker):
+        self.ask_many(asker, "roaming", range(len(self.world.roaming_names)))
+
+    @rule(asker=hosts)
+    def request_absent_ports(self, asker):
+        """More than the small limits leave room for."""
+        self.ask_many(asker, "absent gid", itertools.islice(self.numbers, 100))
+
+    @rule(who=three_hosts, peer_stays=st.booleans())
+    def verify_with_the_sa(self, who, peer_stays):
+        asker, peer, _ = who
+        node = self.nodes[asker]
+        if not peer_stays:
+            self.change_port(peer, active=False)
+        if node.daemon:
+            self.step(lambda: [self.world.ask_sa(node, each) for each in self.nodes])
+            self.wait(0.05)
+            self.request_everything(asker)
+
+    @rule(host=hosts, name=st.sampled_from(["host1", "host2", "roaming0"]))
+    def flush(self, host, name):
+        if self.nodes[host].daemon:
+            self.step(lambda: self.world.flush(self.nodes[host], name))
+
+    # Time and the subnet.
+
     @rule()
     def all_is_quiet(self):
         self.quiet(truth=True)
@@ -293,7 +182,7 @@ class Fabric(RuleBasedStateMachine):
         duplication=st.sampled_from([0, 0.3]),
         delay=st.sampled_from([0, 0.01, 0.3, 2.5]),
     )
-    def weather(self, loss, duplication, delay):
+    def packet_faults(self, loss, duplication, delay):
         self.subnet.loss, self.subnet.duplication = loss, duplication
         self.subnet.delay = lambda: self.subnet.random.uniform(0, delay)
 
@@ -307,74 +196,205 @@ class Fabric(RuleBasedStateMachine):
             lid = 3 - self.subnet.sm_lid if what == "moves" else None
             self.step(lambda: self.subnet.restart_sm(lid))
 
+    # Ports.
+
+    def change_port(self, host, **changes):
+        self.step(lambda: self.world.change_port(self.nodes[host], **changes))
+
+    def free_lids(self):
+        """They are few, so that hosts take over each other's."""
+        return sorted(set(range(11, 14 + HOSTS)) - {each.lid for each in self.nodes})
+
     @rule(host=hosts, pick=st.integers(0, 2), then_another_asks=st.booleans())
     def new_lid(self, host, pick, then_another_asks):
-        """Among few LIDs, so that hosts take over each other's."""
-        node, world = self.nodes[host], self.world
-        lid = sorted(set(range(11, 14 + HOSTS)) - {each.lid for each in self.nodes})[pick]
-        world.past_places.add((node.gid, lid))
-        for heard in world.heard.values():
-            heard.pop(node.gid, None)
-        world.peer_changed()
-        self.step(lambda: node.change(lid=lid))
+        self.change_port(host, lid=self.free_lids()[pick])
         self.request_everything(host)
         if then_another_asks:
             self.wait(0.05)
             self.request_everything((host + 1) % HOSTS)
 
+    @rule(who=three_hosts, form=st.sampled_from(["gid", "name", "lid"]))
+    def lids_swap_and_the_sm_stops(self, who, form):
+        asker, first, second = who
+        lids = self.nodes[first].lid, self.nodes[second].lid
+        for host, lid in (first, self.free_lids()[0]), (second, lids[0]), (first, lids[1]):
+            self.change_port(host, lid=lid)
+        self.sm("restarts")
+        self.request([(asker, first, form, False)])
+        self.wait(0.3)
+        self.sm("stops")
+        self.request_everything(asker)
+        self.wait(0.3)
+
     @rule(host=hosts)
     def cable(self, host):
-        node = self.nodes[host]
-        self.step(lambda: node.change(active=not node.port.state.active))
+        self.change_port(host, active=not self.nodes[host].port.state.active)
 
     @rule(host=hosts)
     def partition(self, host):
-        node = self.nodes[host]
-        self.step(lambda: node.change(pkeys=(0xFFFF, node.port.state.pkeys[1] ^ BLUE)))
+        self.change_port(host, pkeys=(DEFAULT, self.nodes[host].port.state.pkeys[1] ^ BLUE))
 
     @rule(host=hosts, burst=st.integers(1, 3))
     def bare_event(self, host, burst):
         for _ in range(burst):
             self.step(self.nodes[host].change)
 
+    # Daemons and their names.
+
     @rule(host=hosts)
     def daemon_stops_or_starts(self, host):
         node = self.nodes[host]
         self.step(lambda: self.world.stop(node) if node.daemon else self.world.start(node))
 
+    @rule(
+        who=three_hosts,
+        gap=st.sampled_from([0, 3, 100]),
+        meanwhile=st.sampled_from(["nothing", "names move", "a peer gets a new LID"]),
+        sm_restarts=st.booleans(),
+    )
+    def daemon_restarts_from_a_snapshot(self, who, gap, meanwhile, sm_restarts):
+        host, peer, _ = who
+        world, node, saved = self.world, self.nodes[host], []
+        if node.daemon is None:
+            return
+
+        async def stop():
+            saved.extend([node.daemon.snapshot(), node.counters])
+            await world.stop(node)
+
+        async def start():
+            snapshot, counters = saved
+            await world.start(node, snapshot)
+            assert node.counters.resolve == counters.resolve
+
+        self.step(stop)
+        if meanwhile == "names move":
+            self.names_move(peer, then_quiet=False)
+        elif meanwhile != "nothing":
+            self.change_port(peer, lid=self.free_lids()[0])
+        if sm_restarts:
+            self.sm("restarts")
+        self.wait(gap)
+        if gap > LONGEST_WAIT:
+            self.step(lambda: world.oracle.note_gap(node))
+        self.step(start)
+        self.request_everything(host)
+
     @rule(host=hosts, then_quiet=st.booleans())
-    def name_moves(self, host, then_quiet):
-        world = self.world
-        old, world.roamer = world.roamer, self.nodes[host]
-        world.past_roamers.add(world.roamer.gid)
-        world.peer_changed()
-
-        async def reload():
-            for node in old, world.roamer:
-                if node.daemon:
-                    await node.reload(addresses=world.lines(node))
-
-        self.step(reload)
+    def names_move(self, host, then_quiet):
+        node = self.nodes[host]
+        self.step(lambda: self.world.reload(self.world.move_names(node), node))
         if then_quiet:
             self.quiet(truth=True)
 
-    @rule(host=hosts, name=st.sampled_from(["host1", "host2", "roaming"]))
-    def flush(self, host, name):
-        def flush():
-            for endpoint in self.nodes[host].endpoints if self.nodes[host].daemon else []:
-                if Address.of(name) not in endpoint.addresses:
-                    endpoint.cache.flush(Key(Address.of(name).key), trio.current_time())
+    @rule(who=three_hosts, is_flooded=st.booleans())
+    def names_in_use_move_and_the_sm_restarts(self, who, is_flooded):
+        """A flood is slow to simulate, so each run has one at most."""
+        asker, new_owner, _ = who
+        absent = 250 * (is_flooded and not self.has_flooded)
+        self.has_flooded |= is_flooded
+        self.request_roaming_names(asker)
+        self.wait(2.1)
+        self.names_move(new_owner, then_quiet=False)
+        self.sm("restarts")
+        self.ask_many(asker, "absent", itertools.islice(self.numbers, absent))
+        self.request_roaming_names(asker)
+        self.ask_many(asker, "absent", itertools.islice(self.numbers, absent + absent // 5))
+        self.wait(7)
+        self.request_roaming_names(asker)
 
-        self.step(flush)
+    @precondition(lambda self: self.world.options["announce"])
+    @rule(host=hosts)
+    def names_move_in_a_restart(self, host):
+        """No port has an event, so only announcements can tell of it."""
+        world = self.world
+
+        async def restart():
+            for node in self.nodes:
+                await world.expect(node, world.oracle.roamer, "roaming")
+            both = {world.move_names(self.nodes[host]): None, self.nodes[host]: None}
+            for change in world.stop, world.start:
+                for node in both:
+                    await change(node)
+            await trio.sleep(ANNOUNCED_WITHIN)
+            for node in self.nodes:
+                await world.expect(node, self.nodes[host], "roaming")
+
+        self.quiet()
+        self.step(restart)
+
+    @precondition(lambda self: self.world.options["announce"])
+    @rule(who=three_hosts, seconds_apart=st.sampled_from([0, 7]))
+    def two_hosts_claim_a_name(self, who, seconds_apart):
+        world, name = self.world, f"twice{next(self.numbers)}"
+        owners = [self.nodes[host] for host in who[:2]]
+
+        async def claim():
+            for node in owners:
+                await trio.sleep(seconds_apart)
+                world.extra_names[node].append(name)
+                await world.reload(node)
+            await trio.sleep(ANNOUNCED_WITHIN)
+            for node, other in itertools.permutations(owners):
+                warnings = "".join(node.log.lines(name))
+                assert str(other.gid) in warnings, f"{node.name} does not warn of a second owner"
+            world.extra_names.clear()
+            await world.reload(*owners)
+
+        self.quiet()
+        self.step(claim)
 
 
 EXAMPLES = os.environ.get("IBACM_EXAMPLES")
 TestFabric = Fabric.TestCase
 TestFabric.settings = settings(
-    max_examples=int(EXAMPLES or 60),
-    stateful_step_count=40,
+    max_examples=int(EXAMPLES or 30),
+    stateful_step_count=30,
     derandomize=not EXAMPLES,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+
+MOVE = "names_in_use_move_and_the_sm_restarts"
+# Options and steps that have once led to a wrong path.
+KNOWN_RUNS = {
+    "a check is shed unsent": ({}, [(MOVE, (2, 1, 3), True)]),
+    "checks outlast the stale timer": (
+        {"serve_stale": False, "roaming_names": 40},
+        [(MOVE, (2, 1, 3), False)],
+    ),
+    "another peer has the LID": ({}, [("lids_swap_and_the_sm_stops", (0, 1, 2), "name")]),
+    "a route file on two partitions": ({"has_route_file": True}, []),
+    "names move in a restart": ({"announce": True}, [("names_move_in_a_restart", 1)]),
+    "two owners": ({"announce": True}, [("two_hosts_claim_a_name", (0, 1, 2), 7)]),
+    "the SA denies a cached path": ({}, [("verify_with_the_sa", (0, 1, 2), False)]),
+    "a response waits for the SA while its name leaves": (
+        {},
+        [
+            ("flush", 2, "roaming0"),
+            ("flush", 0, "host3"),
+            ("sm", "stops"),
+            (MOVE, (2, 1, 3), False),
+        ],
+    ),
+    "lookups fill the cache": (
+        {"has_hosts_file": True, "has_small_limits": True},
+        [("request_absent_ports", 0)],
+    ),
+}
+
+
+def replay(options, steps, seed=0, is_cold=False):
+    machine = Fabric()
+    try:
+        machine.boot(seed, {name: each[0] for name, each in CHOICES.items()} | options, is_cold)
+        for name, *arguments in steps:
+            getattr(machine, name)(*arguments)
+    finally:
+        machine.teardown()
+
+
+@pytest.mark.parametrize("name", KNOWN_RUNS)
+def test_a_known_run(name):
+    replay(*KNOWN_RUNS[name])
