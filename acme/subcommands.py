@@ -7,9 +7,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from ibacm.admin.protocol import Document
 from ibacm.admin.schema import Source
-from libacm.addresses import printable
 
 from .classic.flags import positive_seconds
 from .control import Control, Failure
@@ -105,12 +103,3 @@ def describe_source(source: Source) -> str:
     else:
         text = "not in"
     return f"{text}; the last fetch failed: {source.problem}" if source.problem else text
-
-
-def port_name(port: Document) -> str:
-    return f"{printable(port['device'])} port {port['port']}"
-
-
-def endpoint_name(endpoint: Document) -> str:
-    """As in the daemon's log."""
-    return f"{port_name(endpoint)} P_Key {endpoint['pkey']:#06x}"

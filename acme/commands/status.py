@@ -13,15 +13,22 @@ from libacm.addresses import printable
 
 from .. import subcommands
 from ..control import Control
+from ..fleet.selection import is_fleet, run_on_fleet
 from ..subcommands import counted, describe_source, duration
 from ..terminal import Parser, paint, print_json
 
 _HELP = subcommands.described(
-    "Show the daemon's listeners, clients, endpoints, hit rate, lookup times and last errors.",
-    ["0  the daemon answers; `acme doctor` judges its health", subcommands.NO_DAEMON],
+    "Show the daemon's listeners, clients, endpoints, hit rate, lookup times and last errors."
+    " With -S NODESET, show a row for each of those nodes, asked over their TCP ports.",
+    [
+        "0  the daemon answers; `acme doctor` judges its health",
+        "1  some node of NODESET does not answer",
+        subcommands.NO_DAEMON,
+    ],
     [
         "acme status",
         "acme status --json | jq .hit_rate",
+        "acme status -S 'node[1-128]'",
         "acme status -S 127.61.25.1    # host1 of `ibacm --simulate 4`",
     ],
 )
@@ -29,7 +36,13 @@ _HELP = subcommands.described(
 
 def main(argv: list[str]) -> int:
     parser = subcommands.add_options(Parser("acme status", **_HELP))
-    return subcommands.run(subcommands.parse(parser, argv), _show)
+    arguments = subcommands.parse(parser, argv)
+    if is_fleet(arguments.service):
+        from ..fleet.polling import DEFAULT_TIMEOUT
+        from ..fleet.status import show_status
+
+        return run_on_fleet(subcommands.parse(parser, argv, DEFAULT_TIMEOUT), show_status)
+    return subcommands.run(arguments, _show)
 
 
 def _show(control: Control, arguments: argparse.Namespace) -> int:

@@ -1,63 +1,97 @@
-"""The links of `acme doctor` from the daemon to its multicast groups."""
+"""The checks of this node's daemon: that jobs reach it, and that it has the right addresses."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pwd
 import re
 import socket
-import time
 from pathlib import Path
 
 import libacm
-from ibacm.admin.protocol import Document
+from ibacm.fabric.links import DEVICES
 from libacm.addresses import Address
 from libacm.services import LOCAL_SOCKETS, PORT_FILES
 
 from ..control import NotOurs, Stuck
-from ..subcommands import duration, endpoint_name, port_name
-from .diagnosis import Broken, Finding, Patient, note, skipped
-from .node import DEVICES
+from ..fleet.polling import reason_for
+from ..subcommands import duration
+from . import endpoints
+from .findings import RESTART, Broken, Finding, note, skipped
+from .local import LocalNode
 
-_RESTART = "`systemctl restart ibacm`"
-_JOIN_PATIENCE = 3.0
 # Where librdmacm's connection to 127.0.0.1 can arrive.
 _LOOPBACK_LISTENERS = "127.0.0.1", "0.0.0.0", "[::]", "[::ffff:127.0.0.1]"
+_RAISE_LIMIT = "raise the daemon's limit on open files (LimitNOFILE=, or `ulimit -n`)"
+_ADD_ADDRESS = (
+    "give the IPoIB interface that address, or add it to the address file and `acme reload`"
+)
 
 
-def check_daemon(patient: Patient) -> Finding:
-    if isinstance(patient.absence, NotOurs):
+def check_daemon(node: LocalNode) -> Finding:
+    if isinstance(node.absence, NotOurs):
         raise Broken(
-            str(patient.absence), f"to switch to this one, `ibacm --install-files /` and {_RESTART}"
+            str(node.absence),
+            "to switch to this one, drain the node (jobs that use the C daemon die when it stops),"
+            " then `ibacm --install-files /` and `systemctl restart ibacm`",
         )
-    if isinstance(patient.absence, Stuck):
+    if isinstance(node.absence, Stuck):
         raise Broken(
             "it has a socket, but does not answer",
-            f"`kill -CONT` it if `ps -C ibacm -o pid,stat` shows T; otherwise {_RESTART}",
+            "`kill -CONT` it if `ps -C ibacm -o pid,stat` shows T; otherwise `systemctl restart"
+            " ibacm`, which keeps running jobs connected only with the shipped unit",
         )
-    if patient.absence:
+    if node.absence:
         raise Broken(
-            f"no ibacm answers at {patient.control.service or LOCAL_SOCKETS[0]}",
+            f"no ibacm answers at {node.control.service or LOCAL_SOCKETS[0]}",
             "`systemctl start ibacm`, or `ibacm` as root; if it ends again, `ibacm -P` says why",
         )
-    try:
-        patient.client.perf()
-    except libacm.AcmError as error:
-        cause = str(error.strerror).partition("; ")[0]
-        raise Broken(f"it runs, but clients cannot reach it: {cause}", _RESTART) from None
-    status = patient.status
-    uptime = duration(status["uptime_seconds"])
-    return Finding(f"ibacm {status['version']}, PID {status['pid']}, up {uptime}")
+    status = node.running
+    return Finding(
+        f"ibacm {status.version}, PID {status.pid}, up {duration(status.uptime_seconds)}"
+    )
 
 
-def check_port_file(patient: Patient) -> Finding:
+def check_clients(node: LocalNode) -> Finding:
+    status, limits = node.running, node.running.client_limits
+    if limits:
+        limit = f"{limits.open_files:,} open files allow the daemon {limits.clients:,} clients"
+        for user in limits.users_at_limit:
+            raise Broken(
+                f"{_user_name(user.uid)} holds {user.connections:,} connections, which is that"
+                f" user's whole share, so further ones are refused ({limit})",
+                f"end that user's idle processes, or {_RAISE_LIMIT}",
+            )
+        if status.clients >= limits.clients:
+            raise Broken(f"{limit}, and all are taken", _RAISE_LIMIT)
+    if error := node.as_client.node.error:
+        raise Broken(
+            f"the daemon runs, with {status.clients:,} clients, but new ones cannot reach it:"
+            f" {reason_for(error)}",
+            f"{RESTART}, which keeps running jobs connected"
+            if limits
+            else "see its limit on open files, or drain the node and restart it",
+        )
+    return Finding(f"{status.clients:,} connected" + (f", of {limits.clients:,}" if limits else ""))
+
+
+def _user_name(uid: int | None) -> str:
+    if uid is None:
+        return "an unknown user"
+    with contextlib.suppress(KeyError):
+        return f"user {pwd.getpwuid(uid).pw_name} ({uid})"
+    return f"user {uid}"
+
+
+def check_port_file(node: LocalNode) -> Finding:
     """librdmacm goes to TCP if there is a port file, and then never tries the unix socket."""
-    if patient.control.is_simulated:
+    if node.control.is_simulated:
         return skipped("librdmacm never uses a simulated daemon")
-    folder, listeners = Path(patient.control.address).parent, patient.status["listeners"]
+    folder, status = Path(node.control.address).parent, node.running
     port_files = [folder / os.path.basename(path) for path in PORT_FILES]
     if port := _port_in(port_files[-1]):
-        if any(f"{host}:{port}" in listeners for host in _LOOPBACK_LISTENERS):
+        if any(f"{host}:{port}" in status.listeners for host in _LOOPBACK_LISTENERS):
             return Finding(f"librdmacm finds the daemon at 127.0.0.1:{port}")
         raise Broken(
             f"{port_files[-1]} sends librdmacm to TCP port {port}, where the daemon does not"
@@ -67,7 +101,7 @@ def check_port_file(patient: Patient) -> Finding:
     ours, link = (folder / os.path.basename(path) for path in LOCAL_SOCKETS)
     if link.is_socket() and (not ours.exists() or link.samefile(ours)):
         return Finding(f"none; librdmacm finds the daemon at {link}")
-    if patient.status["under_systemd"] or patient.option("acme_plus_kernel_only") == "yes":
+    if status.under_systemd or endpoints.option(status, "acme_plus_kernel_only") == "yes":
         return note(f"none, and no {link}: as configured, librdmacm goes without the daemon")
     raise Broken(
         f"{link} does not lead to the daemon, so jobs go without it",
@@ -82,61 +116,44 @@ def _port_in(path: Path) -> int:
     return 0
 
 
-def check_source(patient: Patient) -> Finding:
-    status = patient.status
-    unserved = status["unserved_addresses"]
-    for line in unserved:
-        _check_line(line, status["ports"])
-    idle = ", ".join(f"{line['address']} is on {port_name(line)}" for line in unserved)
-    if not status["endpoints"]:
-        raise Broken(
-            f"the daemon has no address on an active port{idle and f' ({idle})'}",
-            "correct the address file (`acme -A` writes a new one) and `acme reload`, or give the"
-            " IPoIB interface an address",
-        )
-    addresses = ", ".join(text for each in status["endpoints"] for text in each["addresses"])
-    if patient.destination and isinstance(patient.outcome, libacm.BadSource):
-        raise _wrong_source(patient, addresses)
-    if patient.source and not patient.destination:
-        try:
-            patient.client.perf(patient.source)  # type: ignore[arg-type]
-        except libacm.BadSource:
-            raise _wrong_source(patient, addresses) from None
-    if idle:
-        return note(f"{addresses}; but {idle}, which is not an active InfiniBand port")
-    return Finding(addresses)
-
-
-def _check_line(line: Document, ports: list[Document]) -> None:
-    """A generated address file also lists the ports that are down or Ethernet."""
-    name = port_name(line).lower()
-    if any(port["active"] and port_name(port).lower() == name for port in ports):
-        raise Broken(
-            f"{line['address']} is in partition {line['pkey'] or 0:#06x}, which"
-            f" {port_name(line)} is not a member of",
-            "add the port to the SM's partitions.conf, or correct the address file and"
-            " `acme reload`",
-        )
+def check_source(node: LocalNode) -> Finding:
+    status = node.running
     present = [f"{path.parents[1].name} port {path.name}" for path in DEVICES.glob("*/ports/*")]
-    if present and name not in map(str.lower, [*present, *map(port_name, ports)]):
-        raise Broken(
-            f"{line['address']} is on {port_name(line)}, but this node has only"
-            f" {', '.join(sorted(present))}",
-            "correct the address file (`acme -A` writes a new one) and `acme reload`",
-        )
+    known = {name.lower() for name in (*present, *(port.port_name for port in status.ports))}
+    for line in status.unserved_addresses:
+        if present and line.port_name.lower() not in known:
+            raise Broken(
+                f"{line.address} is on {line.port_name}, but this node has only"
+                f" {', '.join(sorted(present))}",
+                endpoints.FIX_ADDRESS_FILE,
+            )
+    finding, addresses = endpoints.check_addresses(status), endpoints.addresses_of(status)
+    if node.source:
+        try:
+            with libacm.Client(node.control.service, node.control.timeout) as client:
+                client.perf(node.source)  # type: ignore[arg-type]
+        except libacm.BadSource:
+            raise Broken(
+                f"the daemon has {addresses}, but not {node.source}", _ADD_ADDRESS
+            ) from None
+    elif len(node.destinations) == 1:
+        ((label, address),) = node.destinations.items()
+        if node.paths[label][-1].check == "source":
+            raise _no_route(node, label, address)
+    return finding
 
 
-def _wrong_source(patient: Patient, addresses: str) -> Broken:
-    mend = "give the IPoIB interface that address, or add it to the address file and `acme reload`"
-    source, destination = patient.source, patient.destination
-    if source or not (destination and destination.is_ip):
-        subject = source or f"an address in the subnet of {destination}"
-        return Broken(f"the daemon has {addresses}, but not {subject}", mend)
-    routed = None if patient.control.is_simulated else _routed_source(destination)
-    way = f"leaves from {routed}" if routed else "is missing"
+def _no_route(node: LocalNode, label: str, destination: Address) -> Broken:
+    addresses = endpoints.addresses_of(node.running)
+    if not destination.is_ip:
+        cause = f"the daemon has {addresses}, but not an address in the subnet of {destination}"
+        return Broken(cause, _ADD_ADDRESS)
+    routed = None if node.control.is_simulated else _routed_source(destination)
+    route = f"leaves from {routed}" if routed else "is missing"
+    by_name = "" if Address.of(label).is_ip else f" (as in {label}-ib) or its name (-f n)"
     return Broken(
-        f"the IP route to {destination} {way}, and the daemon has only {addresses}",
-        f"use the peer's IPoIB address, or mend the route (`ip route get {destination}`)",
+        f"the IP route to {destination} {route}, and the daemon has only {addresses}",
+        f"use the peer's IPoIB address{by_name}, or fix the route (`ip route get {destination}`)",
     )
 
 
@@ -149,26 +166,6 @@ def _routed_source(destination: Address) -> str | None:
     return None
 
 
-def check_group(patient: Patient) -> Finding:
-    deadline = time.monotonic() + _JOIN_PATIENCE
-    patient.read_status()
-    while any(map(_is_outside, patient.status["endpoints"])) and time.monotonic() < deadline:
-        if not any(each["joining"] for each in patient.status["endpoints"]):
-            break
-        time.sleep(0.1)
-        patient.read_status()
-    endpoints = patient.status["endpoints"]
-    for endpoint in filter(_is_outside, endpoints):
-        raise Broken(
-            f"{endpoint_name(endpoint)}: {endpoint['group_problem']}",
-            f"choose a min_mtu (now {patient.option('min_mtu')}) and a min_rate (now"
-            f" {patient.option('min_rate')}) that every link can carry, the same on all nodes,"
-            f" and {_RESTART}; the SM's log has its reason",
-        )
-    return Finding(
-        f"joined {', '.join(dict.fromkeys(each['group']['mgid'] for each in endpoints))}"
-    )
-
-
-def _is_outside(endpoint: Document) -> bool:
-    return bool(endpoint["group_problem"] or not endpoint["group"])
+def check_group(node: LocalNode) -> Finding:
+    node.read_status()  # a join that was under way has had time to finish
+    return endpoints.check_group(node.running)

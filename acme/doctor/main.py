@@ -1,121 +1,152 @@
-"""`acme doctor`: walk the chain from pyverbs to a path, and stop at the first broken link."""
+"""`acme doctor`: check what resolving depends on, on this node or on a fleet."""
 
 from __future__ import annotations
 
 import argparse
-import shutil
-import sys
-import textwrap
+import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from libacm.addresses import printable
+import trio
+
+from libacm.addresses import Address
+from libacm.services import LOCAL_SOCKETS
 
 from .. import subcommands
 from ..control import Control
-from ..destinations import address_of, as_jobs_ask, source_of
+from ..destinations import address_of, as_jobs_ask, read_node_sets, source_of
+from ..fleet.selection import is_fleet, is_simulated, run_on_fleet
 from ..operands import Operand
-from ..terminal import Parser, Style, is_terminal, paint, print_json
-from . import daemon as daemon_checks
-from . import node as node_checks
-from . import path as path_checks
-from .diagnosis import Broken, Finding, Patient
+from ..terminal import Parser, paint, print_json
+from . import daemon, endpoints, node, path
+from .findings import Finding, Result, run_checks
+from .fleet import examine_fleet, timeouts_within
+from .local import LocalNode
+from .pairs import Request
+from .peer import Explainer
+from .summary import STYLES, Observation, Row, lines_of, summarize, wrap
 
-_Chain = dict[str, Callable[[Patient], Finding]]
-
-_NODE: _Chain = {
-    "pyverbs": node_checks.check_pyverbs,
-    "device": node_checks.check_device,
-    "port": node_checks.check_port,
-    "SM": node_checks.check_sm,
-    "privileges": node_checks.check_privileges,
-    "locked memory": node_checks.check_locked_memory,
-    "daemon": daemon_checks.check_daemon,
-    "port file": daemon_checks.check_port_file,
-    "source": daemon_checks.check_source,
-    "group": daemon_checks.check_group,
+_CHECKS: dict[str, Callable[[LocalNode], Finding]] = {
+    "pyverbs": node.check_pyverbs,
+    "device": node.check_device,
+    "port": node.check_port,
+    "SM": node.check_sm,
+    "privileges": node.check_privileges,
+    "locked memory": node.check_locked_memory,
+    "daemon": daemon.check_daemon,
+    "clients": daemon.check_clients,
+    "port file": daemon.check_port_file,
+    "source": daemon.check_source,
+    "partition": lambda local: endpoints.check_partition(local.running),
+    "group": daemon.check_group,
+    "conflicts": lambda local: endpoints.check_conflicts(local.running),
+    "preload": lambda local: endpoints.check_preload(local.running),
 }
-_DESTINATION: _Chain = {
-    "address": path_checks.check_address,
-    "route": path_checks.check_route,
-    "cached path": path_checks.check_cached_path,
-}
-_STYLES: dict[str, Style] = {"ok": "green", "note": "yellow", "skipped": "dim", "broken": "red"}
-_MARGIN = 24
+_VERDICT_WIDTH, _MARGIN = 9, 24
 
 _HELP = subcommands.described(
-    "Test each link that resolving depends on, stop at the first that is broken, and say how to"
-    f" mend it. Any user may run it. The links are {', '.join(_NODE)}; and for DEST,"
-    f" {', '.join(_DESTINATION)}.",
-    ["0  all is well", "1  a link is broken"],
-    ["acme doctor", "acme doctor node7", "acme doctor -f n node7    # by name, not by its IP"],
+    "Check what resolving depends on, stop at the first fault, and say how to fix it. Any user may"
+    f" run it. The checks are {', '.join(_CHECKS)}; and for DEST, {', '.join(path.CHECKS)}."
+    " With -S NODESET it asks all those nodes over their TCP ports, within one time-out, and checks"
+    " paths among them or to DEST.",
+    ["0  all is well", "1  something is broken"],
+    [
+        "acme doctor",
+        "acme doctor node7-ib",
+        "acme doctor -f n 'node[1-8]'    # by name, not by IP address",
+        "acme doctor -S 'node[1-128]'    # from the head node",
+    ],
 )
-
-
-class _Result(NamedTuple):
-    link: str
-    verdict: str
-    detail: str
-    mend: str | None = None
 
 
 def main(argv: list[str]) -> int:
     parser = subcommands.add_options(Parser("acme doctor", **_HELP))
     parser.add_argument(
-        "destination", metavar="DEST", nargs="?", help="a name, IP address, LID or GID"
+        "destination", metavar="DEST", nargs="?", help="a name, IP address, LID, GID or node set"
     )
     parser.add_argument(
         "-f", dest="format", choices="inlg", help="take DEST as an IP address, name, LID or GID"
     )
     subcommands.add_source_option(parser)
-    return subcommands.run(subcommands.parse(parser, argv), _examine)
+    arguments = subcommands.parse(parser, argv)
+    if is_fleet(arguments.service):
+        return run_on_fleet(arguments, _examine_fleet)
+    return subcommands.run(arguments, _examine_node)
 
 
-def _examine(control: Control, arguments: argparse.Namespace) -> int:
-    destination = None
-    if (text := arguments.destination) is not None:
-        as_typed = arguments.format and Operand(arguments.format, text)
-        destination = address_of(as_typed or as_jobs_ask([text], control)[0])
-    patient = Patient(control, destination, source_of(arguments.source, control))
-    if control.is_simulated and patient.absence:
-        raise patient.absence
-    results = []
-    with patient.client:
-        for result in _walk(patient, {**_NODE, **_DESTINATION} if destination else _NODE):
-            results.append(result)
-            if not arguments.json:
-                _show(result)
-    is_well = results[-1].mend is None
+def _destinations(arguments: argparse.Namespace, control: Control) -> dict[str, Address]:
+    if arguments.destination is None:
+        return {}
+    texts = read_node_sets([arguments.destination])
+    if arguments.format:
+        return {text: address_of(Operand(arguments.format, text)) for text in texts}
+    return dict(zip(texts, map(address_of, as_jobs_ask(texts, control))))
+
+
+def _examine_fleet(hosts: list[str], arguments: argparse.Namespace) -> int:
+    timeouts = timeouts_within(arguments.timeout)
+    # Nothing is asked of this daemon. It only says whether this machine's name service applies.
+    names = Control.find(hosts[0] if is_simulated(hosts[0]) else LOCAL_SOCKETS[0], timeouts.status)
+    wanted = Request(_destinations(arguments, names), source_of(arguments.source, names))
+    explainer = Explainer(timeouts, may_dial=not names.is_simulated, tcp_is_on=True)
+    rows, pairs = trio.run(examine_fleet, hosts, wanted, explainer)
+    is_well = not any(row.result.is_broken for row in rows)
     if arguments.json:
-        broken = None if is_well else results[-1].link
-        print_json({"ok": is_well, "broken": broken, "links": [each._asdict() for each in results]})
-    elif is_well:
-        print(f"\n{paint('All is well.', 'green')}")
+        print_json({"ok": is_well, "pairs": pairs, "findings": [row.to_json() for row in rows]})
+    else:
+        print(*lines_of(rows), sep="\n")
     return 0 if is_well else 1
 
 
-def _walk(patient: Patient, chain: _Chain) -> Iterator[_Result]:
-    for link, check in chain.items():
-        try:
-            finding = check(patient)
-        except Broken as broken:
-            yield _Result(link, "broken", str(broken), broken.mend)
-            return
-        yield _Result(link, finding.verdict, finding.text)
+def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
+    destinations = _destinations(arguments, control)
+    local = LocalNode(control, destinations, source_of(arguments.source, control))
+    if control.is_simulated and local.absence:
+        raise local.absence
+    results = []
+    for result in _results(local):
+        results.append(result)
+        if not arguments.json:
+            _show(result)
+    rows = _rows(local) if len(destinations) > 1 and not results[-1].is_broken else []
+    faults = [each.check for each in (*results, *(row.result for row in rows)) if each.is_broken]
+    if arguments.json:
+        links = [
+            {"link": each.check, "verdict": each.verdict, "detail": each.detail, "mend": each.fix}
+            for each in results
+        ]
+        report = {"ok": not faults, "broken": faults[0] if faults else None, "links": links}
+        print_json(report | ({"findings": [row.to_json() for row in rows]} if rows else {}))
+        return 1 if faults else 0
+    if rows:
+        print("", *lines_of(rows), sep="\n")
+    if not faults:
+        print(f"\n{paint('All is well.', 'green')}")
+    return 1 if faults else 0
 
 
-def _show(result: _Result) -> None:
-    word = "BROKEN" if result.mend else result.verdict
-    verdict = paint(word, _STYLES[result.verdict]) + " " * (9 - len(word))
-    print(f"{verdict}{result.link:<{_MARGIN - 9}}{_wrap(result.detail, _MARGIN)}", flush=True)
-    if result.mend:
-        print(f"\n{paint('To mend it:', 'bold')} {_wrap(result.mend, 12)}")
+def _results(local: LocalNode) -> Iterator[Result]:
+    checks = [(name, functools.partial(check, local)) for name, check in _CHECKS.items()]
+    for result in run_checks(checks):
+        yield result
+    if len(local.destinations) == 1 and not result.is_broken:
+        ((label, results),) = local.paths.items()
+        yield from (each.naming(local.name, label) for each in results)
 
 
-def _wrap(text: str, margin: int) -> str:
-    """In a pipe each finding stays on one line."""
-    width = shutil.get_terminal_size().columns - margin
-    if not is_terminal(sys.stdout) or width < 20:
-        return printable(text)
-    lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
-    return ("\n" + " " * margin).join(lines)
+def _rows(local: LocalNode) -> list[Row]:
+    observations = [
+        Observation(label, result, local.name, label)
+        for label, results in local.paths.items()
+        for result in results
+        if result.is_broken or result.check == "source"
+    ]
+    return summarize(dict.fromkeys(local.paths, ""), observations)
+
+
+def _show(result: Result) -> None:
+    word = "BROKEN" if result.is_broken else result.verdict
+    verdict = paint(word, STYLES[result.verdict]) + " " * (_VERDICT_WIDTH - len(word))
+    check = f"{result.check:<{_MARGIN - _VERDICT_WIDTH}}"
+    print(f"{verdict}{check}{wrap(result.detail, _MARGIN)}", flush=True)
+    if result.fix:
+        print(f"\n{paint('To fix it:', 'bold')} {wrap(result.fix, 11)}")

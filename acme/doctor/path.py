@@ -1,114 +1,225 @@
-"""The links of `acme doctor DEST`: its address, its route, and that route against the SA's."""
+"""The checks of one path: the destination's address, its route, and that route against the SA's."""
 
 from __future__ import annotations
 
-import re
-import shlex
+from typing import NamedTuple
+
+import attrs
 
 import libacm
-from ibacm.admin.protocol import Document
+from ibacm.admin.node_schema import CachedAddress
+from ibacm.admin.schema import EndpointStatus
 from libacm import PathRecord
-from libacm.queries import Answer
+from libacm.addresses import Address
+from libacm.queries import address_query, path_query
+from libacm.wire import RECHECK
 
-from ..commands.listing import fetch_entries
-from ..report import reason
-from .diagnosis import Broken, Finding, Patient, skipped
+from ..fleet.remote import Node, RemoteDaemon
+from . import endpoints
+from .findings import HERE, PEER, Broken, Finding, Result, note, skipped
+from .peer import Destination, Explainer, check_compatible, owns, same_port
+from .sa import DENIED, TIMED_OUT, ask_sa, path_between, silent_sa
 
+CHECKS = "address", "route", "cached path"
 
-def _entry(patient: Patient) -> Document:
-    """The one that answered us, if it is still there."""
-    assert patient.destination
-    name, outcome = str(patient.destination).lower(), patient.outcome
-    for entry in fetch_entries(patient.control, [patient.destination]):
-        if entry["destination"].lower() == name and not entry["variant"]:
-            path = entry["path"] or {}
-            if not isinstance(outcome, Answer):
-                is_ours = entry["state"] == "FAILED"
-            else:
-                is_ours = all(
-                    path.get(key) == getattr(outcome.path, key) for key in ("sgid", "pkey")
-                )
-            if is_ours:
-                return entry
-    return {}
+_PRELOADED = "preloaded"
+_WITHOUT_PEER = _PRELOADED, "neighbour table"  # origins of addresses that no daemon need confirm
 
 
-def _story(patient: Patient, error: libacm.AcmError) -> tuple[str, str]:
-    """The stage at which the lookup failed, if the daemon has said, and its account of that."""
-    patient.read_status()
-    name = re.escape(str(patient.destination))
-    story = re.compile(rf": cannot resolve (?:LID )?{name}: (\w+) stage: (.*)", re.IGNORECASE)
-    for logged in reversed(patient.status["last_errors"]):
-        if found := story.search(logged["message"]):
-            return found[1], found[2]
-    return "", reason(error)
+@attrs.frozen
+class Pair:
+    node: Node
+    destination: Destination
+    source: Address | None = None
+    # Every daemon hears an address request, so most pairs of a large fleet go by the known GID.
+    asks_peers: bool = True
 
 
-def check_address(patient: Patient) -> Finding:
-    destination, outcome = patient.destination, patient.outcome
-    assert destination
-    if isinstance(outcome, (libacm.ServiceError, libacm.Overloaded, libacm.InvalidRequest)):
-        raise Broken(str(outcome.strerror), "see `acme status`, and try again")
-    if destination.is_port_address:
-        return skipped(f"a {destination.type.name} needs no address lookup")
-    entry = _entry(patient)
-    if isinstance(outcome, Answer):
-        origin = f" ({entry['address_origin']})" if entry else ""
-        return Finding(f"{destination} is at {outcome.path.dgid}{origin}")
-    if entry.get("gid"):
-        return Finding(f"{destination} is at {entry['gid']}")
-    stage, account = _story(patient, outcome)
-    # Only silence is an address's fault. A refusal is the SA's, of an address that we had.
-    if stage == "route" or not isinstance(outcome, libacm.ResolveTimeout):
-        return Finding(f"{destination} was known")
-    raise Broken(
-        f"nobody has {destination}: {account}",
-        "check the spelling, and run `acme doctor` on that node: its ibacm needs this address,"
-        " our partition, and our min_mtu and min_rate",
+class Outcome(NamedTuple):
+    results: list[Result]  # a broken one is the last
+    path: PathRecord | None
+
+
+async def check_path(pair: Pair, explainer: Explainer) -> Outcome:
+    if not pair.node.status.endpoints:
+        return Outcome([_no_source(pair).result("source")], None)
+    results = []
+    with RemoteDaemon(pair.node.host) as daemon:
+        check = _PathCheck(daemon, pair, explainer)
+        try:
+            for name, step in zip(CHECKS, (check.address, check.route, check.cached_path)):
+                results.append((await step()).result(name))
+        except Broken as broken:
+            results.append(broken.result(name))
+        except libacm.BadSource:
+            results.append(_no_source(pair).result("source"))
+        except libacm.AcmError as error:
+            broken_daemon = Broken(str(error.strerror), "see `acme status`, and try again")
+            results.append(broken_daemon.result(name))
+    return Outcome(results, check.path)
+
+
+class _PathCheck:
+    def __init__(self, daemon: RemoteDaemon, pair: Pair, explainer: Explainer) -> None:
+        self._daemon = daemon
+        self._pair = pair
+        self._explainer = explainer
+        self._timeouts = explainer.timeouts
+        self._destination = pair.destination
+        self._address = pair.destination.addresses[0]
+        self._endpoint = _likely_endpoint(pair)
+        self._cached = CachedAddress()
+        self._gid = pair.destination.gid
+        self.path: PathRecord | None = None
+
+    async def address(self) -> Finding:
+        await self._read_cache(choose=True)
+        before, address = self._cached, self._address
+        if self._destination.endpoint:
+            check_compatible(self._endpoint, self._destination.endpoint)
+        if address.is_port_address:
+            self._gid = self._gid or before.gid
+            return skipped(f"a {address.type.name} needs no address lookup")
+        if self._gid and not (self._pair.asks_peers or self._is_wrong(before.gid)):
+            return skipped(f"{address} is at {self._gid}, as its owner reports")
+
+        can_recheck = not self._pair.node.is_legacy and before.address_origin != "local"
+        try:
+            self.path = await self._resolve(RECHECK * can_recheck)
+        except (*TIMED_OUT, *DENIED) as error:
+            return await self._without_answer(error)
+        await self._read_cache()
+        self._check_owner(before, self.path.dgid)
+        self._gid = self.path.dgid
+        origin = self._cached.address_origin
+        return Finding(f"{address} is at {self._gid}" + (f" ({origin})" if origin else ""))
+
+    async def _without_answer(self, error: libacm.AcmError) -> Finding:
+        address, cached = self._address, self._cached
+        self._gid = self._gid or cached.gid
+        if not (cached.gid or endpoints.uses_multicast(self._pair.node.status)):
+            raise Broken(
+                f"{HERE} has addr_prot none, and {address} is in neither its hosts file nor its"
+                " neighbour table",
+                "add it to the hosts file (`acme hosts` prints one) and `acme reload`",
+            )
+        if isinstance(error, DENIED):  # by the SA, so the fault is the route's
+            return Finding(f"{address} is at {self._gid or 'a known port'}")
+        if cached.address_origin in _WITHOUT_PEER:
+            origin = cached.address_origin
+            return note(f"{address} is at {cached.gid} ({origin}); no ibacm confirms it")
+        raise await self._explain(is_silent=True)
+
+    def _check_owner(self, before: CachedAddress, gid: str) -> None:
+        address = self._address
+        if before.gid and not same_port(before.gid, gid):
+            fix = f"that is corrected now; for other nodes, `acme doctor -S NODESET {address}`"
+            if before.address_origin == _PRELOADED:
+                fix = "correct the hosts file (`acme hosts` prints one) and `acme reload`"
+            cause = f"{address} has moved to {gid}, but {HERE} still had it at {before.gid}"
+            raise Broken(cause, fix, "address moved")
+        if self._is_wrong(gid):
+            raise Broken(
+                f"{address} is at {self._gid}, but {HERE} has it at {gid}",
+                "correct the hosts file, if it has one, and flush its cache or restart its ibacm",
+                "address moved",
+            )
+
+    async def route(self) -> Finding:
+        try:
+            self.path = path = self.path or await self._resolve_known()
+        except TIMED_OUT:
+            raise silent_sa(self._endpoint) from None
+        except DENIED:
+            raise await self._explain(is_silent=False) from None
+        if not self._cached.route_origin:
+            await self._read_cache(of=Address.of(path.dgid))
+        origin = self._cached.route_origin
+        return Finding(
+            f"LID {path.dlid}, P_Key {path.pkey:#06x}, SL {path.sl}, MTU {path.mtu_bytes},"
+            f" {path.rate_gbps} Gb/s" + (f" ({origin})" if origin else "")
+        )
+
+    async def cached_path(self) -> Finding:
+        cached, origin = self.path, self._cached.route_origin
+        assert cached
+        if cached.dgid == cached.sgid:
+            return skipped("a path to this node comes from its own port")
+        self._gid = cached.dgid
+        endpoint = attrs.evolve(self._endpoint, gid=cached.sgid, pkey=cached.pkey)
+        # Our daemon corrects its cache by the SA's answer, and drops a path that the SA denies.
+        current = await ask_sa(self._daemon, endpoint, cached.dgid, self._timeouts.sa)
+        if current is None:
+            raise await self._explain(is_silent=False)
+        is_legacy = self._pair.node.is_legacy
+        found = differences(cached, current, endpoint.lmc, from_group=origin == "group")
+        if not found:
+            return Finding("agrees with the SA's")
+        fix = "restart its ibacm, or flush its cache" if is_legacy else "that is corrected now"
+        if origin == _PRELOADED:
+            fix = "renew the route file (route_data_file) from the SM and `acme reload`"
+        raise Broken(f"the cached path to {PEER} has {', and '.join(found)}", fix, "wrong path")
+
+    async def _resolve(self, flags: int = 0) -> PathRecord:
+        query = address_query(self._address, self._pair.source, flags)
+        return await self._daemon.resolve(query, self._timeouts.lookup)
+
+    async def _resolve_known(self) -> PathRecord:
+        """Without multicast: by the GID that the owner reports, or by an address that is cached."""
+        if self._destination.gid and not self._cached.gid:
+            query = path_query(path_between(self._endpoint, self._destination.gid), 0)
+            return await self._daemon.resolve(query, self._timeouts.lookup)
+        return await self._resolve()
+
+    async def _read_cache(self, *, choose: bool = False, of: Address | None = None) -> None:
+        """With `choose`, turn to any of the destination's addresses that is cached wrongly."""
+        if self._pair.node.is_legacy:
+            return
+        addresses = self._destination.addresses if choose else (of or self._address,)
+        source = self._pair.source
+        if of and not source:
+            source = next(map(Address.of, self._endpoint.addresses), None)
+        contents = await self._daemon.cached(source, addresses, self._timeouts.sa)
+        found = list(zip(addresses, contents.addresses))
+        address, self._cached = max(found, key=lambda each: self._is_wrong(each[1].gid))
+        if choose:
+            self._address = address
+            matching = [
+                e for e in self._pair.node.status.endpoints if e.name == contents.endpoint.name
+            ]
+            self._endpoint = next(iter(matching), self._endpoint)
+
+    def _is_wrong(self, gid: str | None) -> bool:
+        """Whether the destination is known to be at another port, of another node."""
+        peer, known = self._destination.peer, self._destination.gid
+        ports = [known, *(each.gid for each in peer.status.endpoints)] if peer else [known]
+        return bool(gid and known and not any(same_port(gid, each) for each in ports if each))
+
+    async def _explain(self, *, is_silent: bool) -> Broken:
+        destination = attrs.evolve(self._destination, addresses=(self._address,))
+        return await self._explainer.explain(
+            self._daemon, self._endpoint, destination, self._gid, is_silent=is_silent
+        )
+
+
+def _likely_endpoint(pair: Pair) -> EndpointStatus:
+    """The source's, or else the default partition's."""
+    return max(
+        pair.node.status.endpoints,
+        key=lambda each: (bool(pair.source and owns(each, pair.source)), each.pkey & 0x7FFF),
     )
 
 
-def check_route(patient: Patient) -> Finding:
-    outcome = patient.outcome
-    if not isinstance(outcome, Answer):
-        raise Broken(
-            f"no path to {patient.destination}: {_story(patient, outcome)[1]}",
-            "see that its port is active (`ibstat` there), that one end is a full member of the"
-            " partition (the SM's partitions.conf), and that a preloaded GID is still right",
-        )
-    path, origin = outcome.path, _entry(patient).get("route_origin")
-    return Finding(
-        f"LID {path.dlid}, P_Key {path.pkey:#06x}, SL {path.sl}, MTU {path.mtu_bytes},"
-        f" {path.rate_gbps} Gb/s" + (f" ({origin})" if origin else "")
+def _no_source(pair: Pair) -> Broken:
+    wanted = pair.source or f"an address in the subnet of {PEER}"
+    return Broken(
+        f"the daemon lacks {wanted}",
+        "give the IPoIB interface that address, or add it to the address file and `acme reload`",
     )
-
-
-def check_cached_path(patient: Patient) -> Finding:
-    assert isinstance(patient.outcome, Answer)
-    cached, origin = patient.outcome.path, _entry(patient).get("route_origin")
-    if origin == "local":
-        return skipped("a path to this node comes from its own port")
-    mend = f"`acme cache flush {shlex.quote(str(patient.destination))}`"
-    if origin == "preloaded":
-        mend = f"renew {patient.option('route_data_file')} from the SM and `acme reload`"
-    try:
-        current = patient.client.query_sa(
-            PathRecord(dgid=cached.dgid, sgid=cached.sgid, pkey=cached.pkey)
-        )
-    except (libacm.ResolveTimeout, libacm.ServiceError, libacm.Overloaded) as error:
-        raise Broken(str(error.strerror), "see `sminfo`, and try again") from None
-    except libacm.AcmError:
-        raise Broken(
-            f"the cache leads to LID {cached.dlid}, but the SA has no path to {cached.dgid}", mend
-        ) from None
-    lmc = max(each["lmc"] for each in patient.status["endpoints"])
-    if found := differences(cached, current, lmc, from_group=origin == "group"):
-        raise Broken(f"the cache has {', and '.join(found)}", mend)
-    return Finding("agrees with the SA's")
 
 
 def differences(cached: PathRecord, current: PathRecord, lmc: int, from_group: bool) -> list[str]:
-    """Those that would hurt. A path may be slower than it need be, as a group's always is."""
+    """Only harmful ones. A path may be slower than it need be, as a group's always is."""
     found = []
     if cached.dlid >> lmc != current.dlid >> lmc:
         found.append(("LID", cached.dlid, current.dlid))

@@ -11,11 +11,9 @@ from ..classic.flags import Flags
 from ..hostlist import read_hosts
 from ..report import error_record, write_csv
 from ..terminal import complain, print_json
-from .output import Failures
-from .polling import Sample, poll
-from .watch import watch
-
-DEFAULT_TIMEOUT = 5.0
+from .output import FailureLog
+from .polling import DEFAULT_TIMEOUT, Sample, poll
+from .watching import watch
 
 
 def show_fleet(flags: Flags) -> int:
@@ -37,7 +35,7 @@ def show_fleet(flags: Flags) -> int:
         blank = [""] * len(COUNTER_TITLES)
         write_csv([["Destination", *COUNTER_TITLES]])
         write_csv([sample.host, *(sample.counters or blank)] for sample in samples)
-    Failures().tell(samples)
+    FailureLog().report(samples)
     return 1 if any(sample.error for sample in samples) else 0
 
 

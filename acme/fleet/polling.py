@@ -1,21 +1,31 @@
-"""Reading the counters of many hosts side by side."""
+"""Asking many hosts at once, and reading their counters."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
+import functools
 import os
 import resource
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import trio
 
-from libacm import AcmError, Counters, ServiceUnavailable, aio
+from libacm import AcmError, ConnectionLost, Counters, ProtocolError, ServiceTimeout, aio
 
-_SPARE_DESCRIPTORS = 10  # for trio itself, and for files that are read on the way
-_MOST_AT_ONCE = 16384
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+DEFAULT_TIMEOUT = 5.0
+
+_SPARE_DESCRIPTORS = 10  # for trio itself, and for files that are read meanwhile
+_MAX_AT_ONCE = 16384
+_REASONS: dict[type[AcmError], str] = {
+    ServiceTimeout: "it accepts connections but does not answer, so it is stopped or stuck",
+    ConnectionLost: "it hung up without an answer",
+    ProtocolError: "the reply is not an ibacm's",
+}
 
 
 class Sample(NamedTuple):
@@ -26,44 +36,44 @@ class Sample(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """The error without its advice, which would repeat for every host."""
-        if self.error is None:
-            return ""
-        cause = self.error.__cause__
-        if isinstance(cause, OSError) and cause.strerror:
-            return cause.strerror
-        return str(self.error.strerror).rpartition("; ")[0] or str(self.error.strerror)
+        return reason_for(self.error) if self.error else ""
 
-    @property
-    def tcp_refused(self) -> bool:
-        error = self.error
-        return (
-            isinstance(error, ServiceUnavailable)
-            and error.errno == errno.ECONNREFUSED
-            and "/" not in str(error.service)
-        )
+
+def reason_for(error: AcmError) -> str:
+    """Without the host's name or advice, so that hosts with one fault have one text."""
+    cause = error.__cause__
+    if isinstance(cause, OSError):
+        return cause.strerror or str(cause)
+    return _REASONS.get(type(error)) or str(error.strerror)
+
+
+async def ask_each(
+    items: Sequence[Item], ask: Callable[[Item], Awaitable[Result]], at_once: int = _MAX_AT_ONCE
+) -> list[Result]:
+    """The results in order. Each call may hold one descriptor."""
+    results: dict[int, Result] = {}
+    waiting = list(enumerate(items))[::-1]
+
+    async def work() -> None:
+        while waiting:
+            index, item = waiting.pop()
+            results[index] = await ask(item)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(min(len(items), _free_descriptors(), at_once)):
+            nursery.start_soon(work)
+            # Otherwise the first hosts would time out while thousands of others are started.
+            await trio.lowlevel.checkpoint()
+            if not waiting:
+                break
+    return [results[index] for index in range(len(items))]
 
 
 def poll(hosts: Sequence[str | None], timeout: float) -> list[Sample]:
     """A sample for each host, in order. None is the local daemon."""
-    samples: dict[str | None, Sample] = {}
-    waiting = list(dict.fromkeys(hosts))[::-1]
-
-    async def work() -> None:
-        while waiting:
-            host = waiting.pop()
-            samples[host] = await _sample(host, timeout)
-
-    async def ask_all(workers: int) -> None:
-        async with trio.open_nursery() as nursery:
-            for _ in range(workers):
-                nursery.start_soon(work)
-                # Or the first hosts' time would run out while we start on thousands of others.
-                await trio.lowlevel.checkpoint()
-                if not waiting:
-                    break
-
-    trio.run(ask_all, min(len(waiting), _descriptors_to_spend(), _MOST_AT_ONCE))
+    unique = list(dict.fromkeys(hosts))
+    read = functools.partial(_sample, timeout=timeout)
+    samples = dict(zip(unique, trio.run(ask_each, unique, read)))
     return [samples[host] for host in hosts]
 
 
@@ -77,8 +87,8 @@ async def _sample(host: str | None, timeout: float) -> Sample:
         return Sample(name, None, error, time.monotonic())
 
 
-def _descriptors_to_spend() -> int:
-    """Each host takes one while it is asked. Raises the soft limit as far as that may help."""
+def _free_descriptors() -> int:
+    """Raises the soft limit to the hard one first."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

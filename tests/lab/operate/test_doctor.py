@@ -1,23 +1,29 @@
-"""`acme doctor` finds each broken link, and none on a healthy node."""
+"""`acme doctor` finds each fault, and none on a healthy node."""
 
 import json
 import os
 import re
 import signal
+import subprocess
 from contextlib import contextmanager
 
+import pytest
+
+import libacm
 from tests.lab.driver import gid_of
 from tests.lab.operate.node import NOBODY, acme, locking_only, route_file, without
+from tests.lab.test_restarts import HOLD
 from tests.waiting import wait_for
 
 CHAIN = [
-    *["pyverbs", "device", "port", "SM", "privileges", "locked memory", "daemon", "port file"],
-    *["source", "group", "address", "route", "cached path"],
+    *["pyverbs", "device", "port", "SM", "privileges", "locked memory", "daemon", "clients"],
+    *["port file", "source", "partition", "group", "conflicts", "preload"],
+    *["address", "route", "cached path"],
 ]
 
 
 def doctor(lab, *arguments, wrapper=()):
-    """The broken link, its cause and its mend; or None, and each link's verdict and detail."""
+    """The check that failed, its cause and its fix; or None, and each check's result."""
     result = acme(lab, "doctor", *arguments, "--json", wrapper=wrapper)
     report = json.loads(result.stdout)
     links = report["links"]
@@ -41,7 +47,7 @@ def healthy(lab, *arguments, wrapper=()):
     return links
 
 
-def mend(lab, text):
+def fix(lab, text):
     """Run the first command that the doctor advises."""
     lab.run("host1", "sh", "-c", re.search("=> .*?`(.*?)`", text)[1])
 
@@ -76,7 +82,10 @@ def test_a_healthy_node_is_healthy_whoever_asks(lab, tmp_path):
 
 def test_pyverbs(lab, tmp_path):
     expect(
-        lab, "pyverbs", "=> install the package python3-pyverbs", wrapper=hiding_pyverbs(tmp_path)
+        lab,
+        "pyverbs",
+        "=> install .*python3-pyverbs.*addr_prot none",
+        wrapper=hiding_pyverbs(tmp_path),
     )
 
 
@@ -102,7 +111,7 @@ def test_port_and_sm(make_lab):
     expect(lab, "SM", "the SA at LID 1 does not answer.*opensm")
     lab("link", "host1", "down")
     lab.wait_for_log("host1", "not active")
-    expect(lab, "port", r"ibsim0 port 1 is down \(Polling\).*cable")
+    expect(lab, "port", "ibsim0 port 1 has no link.*cable")
     lab("link", "host1", "up")
     wait_for(lambda: lab.status()["host1"]["state"] == "INIT")
     expect(lab, "SM", "no subnet manager has activated it.*opensm")
@@ -130,7 +139,7 @@ def test_daemon(lab):
     expect(lab, "daemon", "no ibacm answers.*systemctl start ibacm", wrapper=NOBODY)
     pid = lab.start_ours("host1")
     with moved_away(lab.path("host1", "run/ibacm-unix.sock")):
-        expect(lab, "daemon", "clients cannot reach it")
+        expect(lab, "clients", "cannot reach it.*acme restart")
     os.kill(pid, signal.SIGSTOP)
     try:
         expect(lab, "daemon", "does not answer.*kill -CONT", "--timeout", "0.3")
@@ -140,13 +149,48 @@ def test_daemon(lab):
     expect(lab, "daemon", "needs the Python ibacm")
 
 
+def test_a_user_at_their_share_of_connections(lab):
+    lab.start_ours("host1", wrapper=("prlimit", "--nofile=1024"))
+    command = *NOBODY, "/usr/bin/python3", "-c", HOLD, "AF_UNIX", "'/run/ibacm.sock'"
+    with lab.popen("host1", *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
+        assert user.stdout.readline() == b"\n"
+        for wrapper in (), NOBODY:
+            pattern = r"\(65534\) holds 392 connections.*1,024 open files.*LimitNOFILE"
+            expect(lab, "clients", pattern, wrapper=wrapper)
+
+
+def test_addr_prot_none_needs_no_pyverbs_and_no_group(lab, tmp_path):
+    poor = *hiding_pyverbs(tmp_path), *locking_only(64), *without("net_raw", "ipc_lock")
+    lab.configure("host1", "addr_prot none\n")
+    expect(lab, "daemon", "no ibacm answers", wrapper=poor)
+    lab.path("host1", "etc/ibacm_hosts.data").write_text(f"host2 {gid_of('host2')}\n")
+    options = "addr_prot none\naddr_preload acm_hosts\nroute_preload opensm_full_v1\n"
+    lab.start_ours("host1", f"{options}route_data_file /absent\n", groups=0, wrapper=poor)
+    checks = healthy(lab, "-f", "n", "host2")
+    assert checks["group"].startswith("skipped") and checks["pyverbs"].startswith("skipped")
+    assert re.match(r"note: hosts file: 1 row, \d+s old, trusted", checks["preload"])
+    assert "route file: not in" in checks["preload"]
+    expect(lab, "address", "is in neither its hosts file", "-f", "n", "host3")
+
+
+def test_two_nodes_own_one_name(lab):
+    line = "service ibsim0 1 default\n"
+    lab.start_ours("host1", "announce yes\n", line)
+    try:
+        lab.start_ours("host3", "announce yes\n", line)
+        lab.wait_for_log("host1", gid_of("host3"))
+        expect(lab, "conflicts", f"service belongs to this node and to port {gid_of('host3')}")
+    finally:
+        lab("stop", "host3")
+
+
 def test_port_file(lab):
     lab.start_ours("host1")
     lab.path("host1", "run/ibacm.port").write_text("6125\n")
     assert gid_of("host2") not in lab.run("host1", "getroute", "192.0.2.2", check=False).stdout
-    mend(lab, expect(lab, "port file", "sends librdmacm to TCP port 6125"))
+    fix(lab, expect(lab, "port file", "sends librdmacm to TCP port 6125"))
     lab.path("host1", "run/ibacm.sock").unlink()
-    mend(lab, expect(lab, "port file", "/run/ibacm.sock does not lead to the daemon"))
+    fix(lab, expect(lab, "port file", "/run/ibacm.sock does not lead to the daemon"))
     assert gid_of("host2") in lab.run("host1", "getroute", "192.0.2.2").stdout
     lab.start_ours("host1", "server_mode loop\n")
     assert healthy(lab)["port file"] == "ok: librdmacm finds the daemon at 127.0.0.1:6125"
@@ -195,10 +239,20 @@ def test_address_route_and_cached_path(lab):
     routes.write_text(route_file(lid=77))
     lab.path("host1", "etc/ibacm_hosts.data").write_text("gone fe80::200:0:0:9901\n")
     lab.start_ours("host1", "route_preload opensm_full_v1\naddr_preload acm_hosts\nretries 0\n")
-    expect(lab, "address", "nobody has absent: asked group.*`acme doctor` on that node", "absent")
-    expect(lab, "route", 'no path to gone: .*"no records".*ibstat', "gone")
-    expect(lab, "route", "no path to 99", "99")
-    expect(lab, "cached path", "LID 77 where the SA says 12.*ibacm_route.data", gid_of("host2"))
+    expect(lab, "address", "nobody answers for absent.*`acme doctor` on that node", "absent")
+    expect(lab, "route", "the port of gone is not on the fabric", "gone")
+    # The route file has a path to a port that the SA denies, which doctor's query drops.
+    routes.write_text(route_file(lid=12).replace("0x0200000000000201", "0x0200000000009901"))
+    assert acme(lab, "reload").returncode == 0
+    with libacm.connect(lab.socket("host1")) as acm:
+        assert acm.resolve("gone").dlid == 12
+        expect(lab, "cached path", "is not on the fabric", "fe80::200:0:0:9901")
+        with pytest.raises(libacm.NoPath):
+            acm.resolve(libacm.Gid("fe80::200:0:0:9901"))
+    routes.write_text(route_file(lid=77))
+    assert acme(lab, "reload").returncode == 0
+    expect(lab, "route", "the port of 99 is not on the fabric", "99")
+    expect(lab, "cached path", "LID 77 where the SA says 12.*route_data_file", gid_of("host2"))
     routes.write_text(route_file(lid=12, sl=3))
     assert acme(lab, "reload").returncode == 0
     expect(lab, "cached path", "SL 3 where the SA says 0", gid_of("host2"))

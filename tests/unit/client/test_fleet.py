@@ -11,7 +11,7 @@ import threading
 import pytest
 import trio
 
-from ib_acme.fleet import polling, watch
+from ib_acme.fleet import polling, watching
 from ib_acme.fleet.polling import Sample
 from ib_acme.hostlist import read_hosts
 from libacm import Counters
@@ -39,13 +39,15 @@ def test_failed_hosts_keep_their_rows_and_the_advice_comes_once(acme, start):
     with refusing_port() as first, refusing_port() as second:
         hosts = [first, babbler.service, good.service, "unknown", "a:b", second]
         status, output, errors = acme("-P", ",".join(hosts))
+        when_none_answers = acme("-P", f"{first},{second}")[2]
     rows = [host + (COUNTS if host == good.service else EMPTY) for host in hosts]
     assert (status, output.splitlines()) == (1, [HEADING, *rows])
     *reasons, advice = errors.splitlines()
     assert [line.split(": ")[1] for line in reasons] == [*hosts[:2], *hosts[3:]]
     assert reasons[0] == f"acme: {first}: Connection refused"
     assert "not an ibacm's" in reasons[1]
-    assert errors.count("server_mode open") == advice.count("drop-in") == 1
+    assert "probably not running" in advice and "server_mode" not in errors
+    assert when_none_answers.count("server_mode open") == when_none_answers.count("drop-in") == 1
     assert "server_mode" not in acme("-P", "unknown")[2]
 
 
@@ -53,7 +55,7 @@ def test_hanging_hosts(acme, start):
     hosts = [start(Scripted(hang)).service for _ in range(2)]
     status, output, errors = acme("-P", ",".join(hosts), "--timeout", 0.1)
     assert (status, output.splitlines()[1:]) == (1, [host + EMPTY for host in hosts])
-    assert errors.count("\n") == 2
+    assert errors.count("\n") == errors.count("stopped or stuck") == 2
 
 
 def test_names_are_looked_up_and_hosts_asked_all_at_once(acme, start, dns):
@@ -192,7 +194,7 @@ def rounds(monkeypatch):
                 Sample("node", Counters(0, reading[0], 0, 0, 0, 0, reading[1]), None, 2 * number)
             ]
 
-        monkeypatch.setattr(watch, "poll", poll)
+        monkeypatch.setattr(watching, "poll", poll)
 
     return script
 
@@ -206,7 +208,7 @@ def test_watch_in_a_pipe_over_a_restart(acme, rounds):
         *[("10.00", "0.500"), ("10.00", "1.000")],
     ]
     assert datetime.datetime.fromisoformat(rows[0]["Time"]).tzinfo
-    assert (status, errors.count("noise")) == (130, 1)
+    assert (status, errors.count("not an ibacm's")) == (130, 1)
 
 
 def test_watch_as_json_lines(acme, rounds):
@@ -219,11 +221,11 @@ def test_watch_as_json_lines(acme, rounds):
 def test_a_screen_too_small_shows_the_failed_and_the_busiest():
     idle = Counters(*[0] * 7)
     rows = [
-        watch.Row(Sample(f"n{n}", idle, None, 0), {**idle._asdict(), "resolve": n})
+        watching.Row(Sample(f"n{n}", idle, None, 0), {**idle._asdict(), "resolve": n})
         for n in range(100)
     ]
-    rows.append(watch.Row(Sample("broken", None, nonsense("noise"), 0), None))
-    lines = watch.screen(rows, "title", 80, 9)
+    rows.append(watching.Row(Sample("broken", None, nonsense("noise"), 0), None))
+    lines = watching.screen(rows, "title", 80, 9)
     assert [line.split()[:2] for line in lines[2:]] == [
         *(["broken", "the"], ["n99", "99.0"], ["n98", "98.0"], ["n97", "97.0"]),
         *(["total", "(100"], ["and", "97"]),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ib_acme.classic.flags import UsageError, parse_flags
-from ib_acme.fleet.watch import hit_ratio, rates_between
+from ib_acme.fleet.watching import hit_ratio, rates_between
 from ib_acme.nodeset import expand, fold
 from ib_acme.report import inert
 from libacm import Counters

@@ -17,10 +17,10 @@ from libacm.reports import COUNTER_TITLES
 
 from ..report import error_record, write_csv
 from ..terminal import is_terminal, paint, table
-from .output import TCP_ADVICE, Failures
+from .output import FailureLog, advice_for
 from .polling import Sample, poll
 
-Rates = dict[str, float]  # a second, by the counter's name
+Rates = dict[str, float]  # per second, by the counter's name
 
 _CSV_HEADER = [
     "Time",
@@ -35,7 +35,7 @@ _TABLE_COLUMNS = {
     "addr_query": "ADDR/s",
     "route_query": "SA/s",
 }
-_HOME, _WIPE_BELOW, _WIPE_LINE = "\x1b[H", "\x1b[J", "\x1b[K"
+_HOME, _CLEAR_BELOW, _CLEAR_LINE = "\x1b[H", "\x1b[J", "\x1b[K"
 _CLIP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
 
@@ -64,7 +64,7 @@ def watch(hosts: Sequence[str | None], interval: float, timeout: float, as_json:
     live = is_terminal(sys.stdout) and not as_json
     if not (live or as_json):
         write_csv([_CSV_HEADER])
-    failures = Failures()
+    failures = FailureLog()
     last_good: dict[str, Sample] = {}
     first = True
     while True:
@@ -79,7 +79,7 @@ def watch(hosts: Sequence[str | None], interval: float, timeout: float, as_json:
             if not first:
                 stamp = now.isoformat(timespec="seconds" if interval >= 1 else "milliseconds")
                 (_print_json if as_json else _print_csv)(rows, stamp)
-            failures.tell(samples)
+            failures.report(samples)
         first = False
         time.sleep(max(0.0, due - time.monotonic()))
 
@@ -112,20 +112,21 @@ def _print_json(rows: list[Row], stamp: str) -> None:
 
 
 def _draw(rows: list[Row], title: str) -> None:
-    frame = f"{_WIPE_LINE}\n".join(screen(rows, title, *shutil.get_terminal_size()))
-    sys.stdout.write(f"{_HOME}{_CLIP}{frame}{_WIPE_LINE}\n{_WRAP}{_WIPE_BELOW}")
+    frame = f"{_CLEAR_LINE}\n".join(screen(rows, title, *shutil.get_terminal_size()))
+    sys.stdout.write(f"{_HOME}{_CLIP}{frame}{_CLEAR_LINE}\n{_WRAP}{_CLEAR_BELOW}")
     sys.stdout.flush()
 
 
 def screen(rows: list[Row], title: str, width: int, height: int) -> list[str]:
     """The lines of one frame. If the hosts do not all fit, the failed and the busiest are shown."""
     footer = []
-    if any(row.sample.tcp_refused for row in rows):
-        footer = ["", *textwrap.wrap(TCP_ADVICE, max(width - 1, 20))]
-    room = max(2, height - len(footer) - 4)  # less the title, the header, the total and the cursor
+    if advice := advice_for([row.sample for row in rows]):
+        footer = ["", *textwrap.wrap(advice, max(width - 1, 20))]
+    # The title, the header, the total and the cursor take a line each.
+    free_lines = max(2, height - len(footer) - 4)
     shown = rows
-    if len(rows) > room:
-        shown = sorted(rows, key=_urgency, reverse=True)[: room - 1]
+    if len(rows) > free_lines:
+        shown = sorted(rows, key=_priority, reverse=True)[: free_lines - 1]
         footer.insert(0, f"and {len(rows) - len(shown)} more hosts")
     cells = [[printable(sample.host), *_figures(rates)] for sample, rates in shown]
     if len(rows) > 1:
@@ -135,13 +136,13 @@ def screen(rows: list[Row], title: str, width: int, height: int) -> list[str]:
         cells.append([f"total ({up} of {len(rows)} up)", *_figures(total if known else None)])
     header, *lines = table(["HOST", *_TABLE_COLUMNS.values(), "HITS"], cells).split("\n")
     host_width = max(len("HOST"), *(len(row[0]) for row in cells))
-    for place, (sample, _) in enumerate(shown):
-        if sample.error:  # its reason takes the place of its figures
-            lines[place] = f"{lines[place][:host_width]}  {paint(printable(sample.reason), 'red')}"
+    for index, (sample, _) in enumerate(shown):
+        if sample.error:  # show the reason instead of the figures
+            lines[index] = f"{lines[index][:host_width]}  {paint(printable(sample.reason), 'red')}"
     return [title, header, *lines, *footer]
 
 
-def _urgency(row: Row) -> tuple[bool, float]:
+def _priority(row: Row) -> tuple[bool, float]:
     return row.sample.error is not None, row.rates["resolve"] if row.rates else 0
 
 

@@ -1,0 +1,277 @@
+"""`acme doctor -S NODESET`: check every node, compare them, and then check paths between them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import socket
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import trio
+
+import libacm
+from ibacm.admin.schema import EndpointStatus
+from libacm.addresses import Address
+from libacm.queries import address_query
+from libacm.services import parse_service
+from libacm.wire import RECHECK
+
+from ..fleet.output import OPEN_TCP
+from ..fleet.polling import ask_each, reason_for
+from ..fleet.remote import C_VERSION, Node, RemoteDaemon, is_refused
+from . import endpoints, pairs
+from .endpoints import START_SM, is_limited, partition_of
+from .findings import HERE, RESTART, Broken, Finding, Result, run_checks
+from .peer import Explainer, Timeouts, absent_daemon, both_limited, is_stuck, owns, stuck_daemon
+from .sa import DENIED, probe_sm
+from .summary import Observation, Row, summarize
+
+_MAX_PROBES = 256  # for daemons whose TCP port is closed; each is a multicast
+_JOIN_POLL = 0.25
+
+
+@attrs.frozen
+class Examined:
+    node: Node
+    sa_answers: bool = False
+    sa_fault: Broken | None = None
+
+
+def timeouts_within(total: float) -> Timeouts:
+    """Parts of one time-out. Of 30 s, they outlast a daemon's own tries at its default options."""
+    return Timeouts(status=total / 6, sa=total / 4, lookup=total / 3)
+
+
+async def examine_fleet(
+    hosts: list[str], wanted: pairs.Request, explainer: Explainer
+) -> tuple[list[Row], int]:
+    """The findings, and the number of paths that were checked."""
+    examine = functools.partial(examine_node, timeouts=explainer.timeouts)
+    examined = await ask_each(hosts, examine)
+    nodes = [each.node for each in examined]
+    fleet = _Fleet(examined)
+    observations = [
+        Observation(str(each.node.host), result, str(each.node.host))
+        for each in examined
+        if not is_refused(each.node.error)
+        for result in run_checks(fleet.checks_for(each))
+    ]
+    broken = {each.host for each in observations if each.result.is_broken}
+    working = [node for node in nodes if not node.error and node.host not in broken]
+    if not wanted.destinations:
+        observations += _limited_members(working)
+
+    async def probe_closed() -> None:
+        closed = [node for node in nodes if is_refused(node.error)]
+        observations.extend(await _explain_refusals(closed, working, nodes, explainer.timeouts))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(probe_closed)
+        found, count = await pairs.check_pairs(working, nodes, wanted, explainer)
+    remarks = {str(node.host): _remark(node) for node in nodes}
+    return summarize(remarks, observations + found), count
+
+
+def _remark(node: Node) -> str:
+    if node.status.version == C_VERSION:
+        return "(C ibacm, checked as far as its protocol allows)"
+    return f"(ibacm {node.status.version}, checked as far as its protocol allows)" * node.is_legacy
+
+
+async def examine_node(host: str | None, timeouts: Timeouts, *, ask_sm: bool = True) -> Examined:
+    try:
+        with RemoteDaemon(host) as daemon:
+            node = Node(host, await daemon.status(timeouts.status))
+            if node.is_legacy:
+                found = [await _locate(daemon, each, timeouts) for each in node.status.endpoints]
+                node = Node(host, attrs.evolve(node.status, endpoints=[*filter(None, found)]))
+            if not ask_sm:
+                return Examined(node)
+            mute = {port.port_name for port in node.status.ports if port.sa_problem}
+            askers = [each for each in node.status.endpoints if each.port_name not in mute]
+            try:
+                answered = await probe_sm(daemon, askers, timeouts.sa)
+            except Broken as broken:
+                return Examined(node, sa_fault=broken)
+            with trio.move_on_after(timeouts.status):
+                while endpoints.is_joining(node.status):  # it has only just started
+                    await trio.sleep(_JOIN_POLL)
+                    node = Node(host, await daemon.status(timeouts.status))
+            return Examined(node, bool(answered))
+    except libacm.AcmError as error:
+        return Examined(Node(host, error=error))
+
+
+async def _locate(
+    daemon: RemoteDaemon, endpoint: EndpointStatus, timeouts: Timeouts
+) -> EndpointStatus | None:
+    """C and 0.1.0 reveal a port's GID and LID only in the path to an address of its own."""
+    if not endpoint.addresses:
+        return None
+    own = Address.of(endpoint.addresses[0])
+    try:
+        path = await daemon.resolve(address_query(own, own, 0), timeouts.status)
+    except (libacm.BadSource, libacm.ResolveTimeout, *DENIED):
+        return None
+    return attrs.evolve(endpoint, gid=path.sgid, lid=path.slid)
+
+
+class _Fleet:
+    """The checks of one node that depend on what the others report."""
+
+    def __init__(self, examined: Sequence[Examined]) -> None:
+        nodes = [each.node for each in examined]
+        self._has_sm = any(each.sa_answers for each in examined)
+        ports = [port for node in nodes for port in node.status.ports]
+        self._sm_lids = sorted({port.sm_lid for port in ports if port.active})
+        self._ports = collections.Counter((port.port_name, port.active) for port in ports)
+        self._groups: dict[str, collections.Counter[str]] = collections.defaultdict(
+            collections.Counter
+        )
+        # By partition and address, then by GID, as one node may be listed under two names.
+        self._owners: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
+        for node in nodes:
+            for endpoint in node.status.endpoints:
+                partition = partition_of(endpoint)
+                if endpoint.group:
+                    self._groups[partition][endpoint.group.mgid] += 1
+                for address in endpoint.addresses:
+                    self._owners[partition, address.lower()][endpoint.gid] = str(node.host)
+
+    def checks_for(self, examined: Examined) -> Iterator[tuple[str, Callable[[], Finding]]]:
+        node, status = examined.node, examined.node.status
+        yield "daemon", lambda: _check_reachable(node)
+        yield "SM", lambda: self._check_sm(examined)
+        yield "port", lambda: self._check_ports(node)
+        if not node.is_legacy:
+            yield "privileges", lambda: endpoints.check_rights(status)
+            yield "source", lambda: Finding(endpoints.check_addresses(status).text)
+            yield "group", lambda: self._check_group(node)
+        yield "conflicts", lambda: self._check_conflicts(node)
+        yield "preload", lambda: endpoints.check_preload_briefly(status)
+
+    def _check_sm(self, examined: Examined) -> Finding:
+        status = examined.node.status
+        links = endpoints.links_of(status.ports, status.links)
+        awaits_sm = not status.endpoints and any(link.state in ("INIT", "ARMED") for link in links)
+        if (examined.sa_fault or awaits_sm) and not self._has_sm:
+            at = f" at LID {', '.join(map(str, self._sm_lids))}" if self._sm_lids else ""
+            raise Broken(f"the subnet manager{at} answers no node", START_SM, "SM down")
+        if examined.sa_fault:
+            raise examined.sa_fault
+        return Finding("")
+
+    def _check_ports(self, node: Node) -> Finding:
+        status = node.status
+        if node.is_legacy and not status.endpoints:
+            raise Broken(
+                f"its ibacm ({status.version}) has no working endpoint, so its port is down or has"
+                " no address",
+                "check its cable, and `ibstat` there",
+                "port down",
+            )
+        if not (node.is_legacy or status.ports):
+            raise Broken("its ibacm has no InfiniBand port", "run `acme doctor` there", "no device")
+        links = endpoints.links_of(status.ports, status.links)
+        down = [link for link in links if link.state != "ACTIVE"]
+        if len(down) < len(links):  # then a port is needed only if most nodes use theirs
+            counts = self._ports
+            down = [e for e in down if counts[e.port_name, True] >= counts[e.port_name, False]]
+        if down:
+            raise endpoints.port_fault(down)
+        return Finding("")
+
+    def _check_group(self, node: Node) -> Finding:
+        finding = endpoints.check_group(node.status)
+        for endpoint in node.status.endpoints:
+            if endpoint.group:
+                ((usual, _),) = self._groups[partition_of(endpoint)].most_common(1)
+                if endpoint.group.mgid != usual:
+                    raise Broken(
+                        f"it is in group {endpoint.group.mgid}, but the others are in {usual}",
+                        f"give all nodes the same min_mtu and min_rate, and {RESTART}",
+                    )
+        return finding
+
+    def _check_conflicts(self, node: Node) -> Finding:
+        for endpoint in node.status.endpoints:
+            for address in map(str.lower, endpoint.addresses):
+                if len(set(self._owners[partition_of(endpoint), address].values())) > 1:
+                    raise endpoints.address_conflict(address, f"each of {HERE}")
+        return endpoints.check_conflicts(node.status)
+
+
+def _check_reachable(node: Node) -> Finding:
+    error = node.error
+    if error is None:
+        return Finding("")
+    if is_stuck(error):
+        raise stuck_daemon("its ibacm")
+    if isinstance(error.__cause__, socket.gaierror):
+        raise Broken(reason_for(error), "check the spelling", "unknown host")
+    if isinstance(error.__cause__, OSError):
+        fix = "check that the node is up, and that no firewall is in the way"
+        raise Broken(reason_for(error), fix, "unreachable")
+    raise Broken(reason_for(error), "check the host and the port, and run `acme doctor` there")
+
+
+def _limited_members(nodes: Sequence[Node]) -> Iterator[Observation]:
+    """Several limited members are a fault, unless they can talk in another partition."""
+    limited: dict[str, dict[str, Node]] = collections.defaultdict(dict)
+    for node in nodes:
+        for endpoint in filter(is_limited, node.status.endpoints):
+            limited[partition_of(endpoint)][node.status.endpoints[0].gid] = node
+    for partition, by_gid in limited.items():
+        if len(members := list(by_gid.values())) < 2:
+            continue
+        fault = both_limited(f"{HERE} are all" if members[2:] else f"{HERE} are both", partition)
+        result = fault.result("partition")
+        full = [
+            {partition_of(each) for each in node.status.endpoints if not is_limited(each)}
+            for node in members
+        ]
+        if set.intersection(*full):
+            result = Result("partition", "note", result.detail)
+        for node in members:
+            yield Observation(str(node.host), result, str(node.host))
+
+
+async def _explain_refusals(
+    closed: Sequence[Node], working: Sequence[Node], nodes: Sequence[Node], timeouts: Timeouts
+) -> list[Observation]:
+    """Is the daemon absent, or only its TCP port off? Another node asks for its name to see."""
+
+    def name_of(node: Node) -> Address:
+        return Address.name(parse_service(str(node.host)).address.partition(".")[0][:64])
+
+    # If a node does not answer to its own host name, its peers may not either.
+    askers = [
+        node
+        for node in (working if closed else ())
+        if not node.is_legacy and endpoints.uses_multicast(node.status)
+        if any(owns(each, name_of(node)) and not is_limited(each) for each in node.status.endpoints)
+    ]
+
+    async def probe(index: int) -> Broken:
+        if askers and index < _MAX_PROBES:
+            asker = askers[index % len(askers)]
+            query = address_query(name_of(closed[index]), name_of(asker), RECHECK)
+            try:
+                with RemoteDaemon(asker.host) as daemon:
+                    await daemon.resolve(query, timeouts.lookup)
+                cause = "its ibacm answers on the fabric, but not on TCP, so it was not checked"
+                return Broken(cause, OPEN_TCP, "TCP off")
+            except (libacm.ResolveTimeout, libacm.ServiceTimeout):
+                return absent_daemon("no ibacm answers on its TCP port, or on the fabric")
+            except libacm.AcmError:
+                pass
+        if any(not node.error for node in nodes):
+            return absent_daemon("nothing listens on ibacm's TCP port, unlike on other nodes")
+        cause = "ibacm is not running, or its TCP port is off, as it is by default"
+        return Broken(cause, f"to open it, {OPEN_TCP}", "connection refused")
+
+    faults = await ask_each(range(len(closed)), probe)
+    return [
+        Observation(str(node.host), each.result("daemon")) for node, each in zip(closed, faults)
+    ]

@@ -1,0 +1,103 @@
+"""What `acme doctor` knows of the node that it runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+import threading
+
+import attrs
+import trio
+
+from ibacm.admin.schema import Status
+from ibacm.config.load import load_config
+from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
+from libacm.addresses import Address, Gid
+
+from ..commands.hosts import host_of, read_adapters
+from ..control import Control, Failure, NoDaemon
+from . import endpoints
+from .findings import Result
+from .fleet import Examined, examine_node
+from .pairs import check_all
+from .path import Pair, check_path
+from .peer import Destination, Explainer, Timeouts
+
+_STATUS_TIMEOUT = 10.0
+_PEER_TIMEOUT = 5.0
+_LOOPBACK = "127.", "[::1]", "[::ffff:127.", "/"
+
+
+class LocalNode:
+    """Checks trust the daemon's status over this process, whose rights and Python may differ."""
+
+    def __init__(
+        self, control: Control, destinations: dict[str, Address], source: Address | None
+    ) -> None:
+        self.control = control
+        self.destinations = destinations  # by the text that was typed
+        self.source = source
+        self.timeouts = Timeouts(min(control.timeout, _PEER_TIMEOUT), *[control.timeout] * 2)
+        self.status: Status | None = None
+        self.absence: NoDaemon | None = None
+        self._fetching = threading.Lock()
+        self.read_status()
+
+    def read_status(self) -> None:
+        timeout = min(self.control.timeout, _STATUS_TIMEOUT)
+        try:
+            self.status = attrs.evolve(self.control, timeout=timeout).status()
+        except NoDaemon as absence:
+            self.absence = absence
+
+    @property
+    def running(self) -> Status:
+        """For the checks after that of the daemon."""
+        assert self.status
+        return self.status
+
+    @functools.cached_property
+    def needs_verbs(self) -> bool:
+        """By the daemon's options or, if none runs, by those that it would start with."""
+        if self.status:
+            return endpoints.uses_multicast(self.status)
+        return load_config(OPTIONS_FILE, ADDRESS_FILE).options.addr_prot != "none"
+
+    @functools.cached_property
+    def as_client(self) -> Examined:
+        """The daemon through its client socket, as jobs reach it."""
+        return trio.run(examine_node, self.control.service, self.timeouts)
+
+    @functools.cached_property
+    def paths(self) -> dict[str, list[Result]]:
+        """The results for each destination."""
+        is_simulated = self.control.is_simulated
+        tcp_is_on = any(not each.startswith(_LOOPBACK) for each in self.running.listeners)
+        explainer = Explainer(self.timeouts, not is_simulated, tcp_is_on, self._list_adapters)
+        pairs = [
+            Pair(self.as_client.node, Destination(label, (address,)), self.source)
+            for label, address in self.destinations.items()
+        ]
+        if len(pairs) == 1:
+            outcomes = [trio.run(check_path, pairs[0], explainer)]
+        else:
+            outcomes = trio.run(check_all, pairs, explainer)
+        return {label: each.results for label, each in zip(self.destinations, outcomes)}
+
+    def _list_adapters(self) -> dict[Gid, str]:
+        """Only root may have the SA list them. Threads call this, and share one fetch."""
+        with self._fetching:
+            return self._adapters
+
+    @functools.cached_property
+    def _adapters(self) -> dict[Gid, str]:
+        with contextlib.suppress(Failure):
+            adapters = read_adapters(self.control)
+            return {Gid(each.gid): host for each in adapters if (host := host_of(each.description))}
+        return {}
+
+    @property
+    def name(self) -> str:
+        names = [text for each in self.running.endpoints for text in each.addresses]
+        return names[0] if self.control.is_simulated else socket.gethostname()

@@ -1,0 +1,205 @@
+"""Which paths of a fleet are checked. Their number grows with the nodes, not with its square."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from ibacm.admin.schema import EndpointStatus
+from libacm import Gid
+from libacm.addresses import Address, AddressType
+from libacm.services import parse_service
+
+from ..fleet.polling import ask_each
+from ..fleet.remote import MAX_DESTINATIONS, Node
+from .endpoints import is_limited, partition_of, uses_multicast
+from .findings import PEER, note
+from .path import Outcome, Pair, check_path
+from .peer import Destination, Explainer, owns
+from .summary import Observation
+
+# Every daemon hears an address request, so one for each pair would cost N². Only a sample sends
+# one, and the larger the fleet, the smaller the sample.
+_DELIVERIES, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 4096, 4, 32
+_FEW_PAIRS = 256
+_CONNECTIONS_PER_NODE = 128
+
+
+class Request(NamedTuple):
+    destinations: dict[str, Address]  # by the text that was typed
+    source: Address | None = None
+
+
+class _Member(NamedTuple):
+    node: Node
+    endpoint: EndpointStatus
+
+    def destination(self, label: str = "", address: Address | None = None) -> Destination:
+        # IP addresses first, since jobs mostly ask by those.
+        own = sorted(map(Address.of, self.endpoint.addresses), key=lambda each: not each.is_ip)
+        addresses = (address,) if address else tuple(own[:MAX_DESTINATIONS])
+        label = label or str(self.node.host)
+        return Destination(label, addresses, self.node, self.endpoint, self.endpoint.gid)
+
+
+async def check_pairs(
+    working: Sequence[Node], nodes: Sequence[Node], wanted: Request, explainer: Explainer
+) -> tuple[list[Observation], int]:
+    """Paths start only at `working` nodes. Returns what was seen, and the number of paths."""
+    pairs = list(
+        _to_destinations(working, nodes, wanted) if wanted.destinations else _ring(working)
+    )
+    # The first round asks the peers: for a sample, and once for each destination of unknown GID.
+    sample = min(_LARGEST_SAMPLE, max(_SMALLEST_SAMPLE, _DELIVERIES // len(nodes)))
+    stride = math.ceil(len(pairs) / sample)
+    first_to = {pair.destination: index for index, pair in reversed(list(enumerate(pairs)))}
+    asking = {*range(0, len(pairs), stride or 1)}
+    asking |= {index for destination, index in first_to.items() if not destination.gid}
+
+    def may_ask(pair: Pair) -> bool:
+        """Under addr_prot none a node need not know every address of its peers."""
+        peer = pair.destination.peer
+        ends = pair.node.status, peer.status if peer else None
+        return bool(wanted.destinations) or all(map(uses_multicast, ends))
+
+    first = [attrs.evolve(pairs[i], asks_peers=may_ask(pairs[i])) for i in sorted(asking)]
+    outcomes = await check_all(first, explainer)
+    gids = {pair.destination: each.path.dgid for pair, each in zip(first, outcomes) if each.path}
+    blamed = {
+        pair.destination for pair, each in zip(first, outcomes) if each.results[-1].blames_peer
+    }
+    rest = [
+        attrs.evolve(
+            pair,
+            destination=attrs.evolve(pair.destination, gid=gid),
+            # Under addr_prot none, asking for an address sends nothing.
+            asks_peers=bool(wanted.destinations) and not uses_multicast(pair.node.status),
+        )
+        for index, pair in enumerate(pairs)
+        if index not in asking and pair.destination not in blamed
+        if (gid := pair.destination.gid or gids.get(pair.destination))
+    ]
+    outcomes += await check_all(rest, explainer)
+    observations = []
+    for pair, outcome in zip(first + rest, outcomes):
+        here, destination = str(pair.node.host), pair.destination
+        owner = str(destination.peer.host) if destination.peer else destination.label
+        for result in outcome.results:
+            if result.is_broken or result.check == "source":
+                host = owner if result.blames_peer else here
+                observations.append(Observation(host, result, here, destination.label))
+    return observations, len(outcomes)
+
+
+async def check_all(pairs: Sequence[Pair], explainer: Explainer) -> list[Outcome]:
+    at_once = _CONNECTIONS_PER_NODE * len({pair.node.host for pair in pairs})
+    return await ask_each(pairs, functools.partial(_check, explainer), at_once)
+
+
+async def _check(explainer: Explainer, pair: Pair) -> Outcome:
+    """A host's name often stands for its Ethernet address. Its daemon has the name itself."""
+    outcome = await check_path(pair, explainer)
+    label, address = pair.destination.label, pair.destination.addresses[0]
+    if outcome.results[-1].check != "source" or pair.source or not address.is_ip:
+        return outcome
+    if Address.of(label).type is not AddressType.NAME:
+        return outcome
+    by_name = attrs.evolve(pair.destination, addresses=(Address.name(label),))
+    results, path = await check_path(attrs.evolve(pair, destination=by_name), explainer)
+    remark = note(f"no IPoIB route leads to the IP address of {PEER}, so it was asked for by name")
+    return Outcome([remark.result("source"), *results], path)
+
+
+def _networks(node: Node) -> Iterator[tuple[tuple[str, bytes, int], EndpointStatus]]:
+    """Rails often share a subnet prefix, so a node's nth port is paired with others' nth."""
+    seen: collections.Counter[tuple[str, bytes]] = collections.Counter()
+    for endpoint in reversed(node.status.endpoints):  # they are listed last device first
+        network = partition_of(endpoint), Gid(endpoint.gid).packed[:8]
+        if endpoint.addresses:
+            yield (*network, seen[network]), endpoint
+        seen[network] += 1
+
+
+def _ring(nodes: Sequence[Node]) -> Iterator[Pair]:
+    """Each endpoint to the next in its network; in a small network, to several."""
+    networks = collections.defaultdict(list)
+    for node in nodes:
+        for network, endpoint in _networks(node):
+            networks[network].append(_Member(node, endpoint))
+    for members in networks.values():
+        everyone = [each.destination() for each in members]
+        full = [each for each in everyone if each.endpoint and not is_limited(each.endpoint)]
+        steps = range(1, 1 + max(1, _LARGEST_SAMPLE // len(members)))
+        for index, (node, endpoint) in enumerate(members):
+            reachable = full if is_limited(endpoint) else everyone
+            chosen = [reachable[(index + step) % len(reachable)] for step in steps if reachable]
+            for destination in dict.fromkeys(chosen):
+                if destination is not everyone[index]:
+                    yield Pair(node, destination, Address.of(endpoint.addresses[0]))
+
+
+def _to_destinations(
+    working: Sequence[Node], nodes: Sequence[Node], wanted: Request
+) -> Iterator[Pair]:
+    """All pairs if they are few. Otherwise each node and each destination is in at least one."""
+    destinations = list(_identify(working, nodes, wanted))
+    if not (working and destinations):
+        return
+    larger, smaller = sorted((len(working), len(destinations)), reverse=True)
+    for shift in range(min(smaller, max(1, _FEW_PAIRS // larger))):
+        for index in range(larger):
+            # Shifted by one, so that a fleet with itself as DEST does not only ask for itself.
+            other = index + shift + 1
+            source, to = (index, other) if len(working) == larger else (other, index)
+            node, destination = working[source % len(working)], destinations[to % len(destinations)]
+            yield Pair(node, destination, wanted.source or _source_for(node, destination))
+
+
+def _source_for(node: Node, destination: Destination) -> Address | None:
+    """An address in the destination's network. With None, the daemon chooses."""
+    if destination.peer:
+        theirs = [key for key, each in _networks(destination.peer) if each is destination.endpoint]
+        for network, endpoint in _networks(node):
+            if network in theirs:
+                return Address.of(endpoint.addresses[0])
+    return None
+
+
+def _identify(
+    working: Sequence[Node], nodes: Sequence[Node], wanted: Request
+) -> Iterator[Destination]:
+    """Find each destination's owner. Those whose fault is reported anyway are left out."""
+    by_host = {_host_of(node): node for node in nodes}
+    is_working = {node.host for node in working}
+    members = [_Member(node, each) for node in nodes for _, each in _networks(node)]
+    owners = {text.lower(): each for each in members for text in each.endpoint.addresses}
+    idle = {
+        line.address.lower()
+        for node in nodes
+        if node.host not in is_working
+        for line in node.status.unserved_addresses
+    }
+    for label, address in wanted.destinations.items():
+        text = str(address).lower()
+        if address.is_port_address:
+            owner = next((each for each in members if owns(each.endpoint, address)), None)
+        else:
+            owner = owners.get(text)
+        if owner:
+            if owner.node.host in is_working:
+                yield owner.destination(label, address)
+        elif node := by_host.get(label.lower()):  # by its name on the management network
+            if node.host in is_working and (own := [each for _, each in _networks(node)]):
+                default = max(own, key=lambda each: each.pkey & 0x7FFF)
+                yield _Member(node, default).destination(label)
+        elif text not in idle:
+            yield Destination(label, (address,))
+
+
+def _host_of(node: Node) -> str:
+    return str(node.host) if node.error else parse_service(str(node.host)).address.lower()
