@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import attrs
@@ -35,11 +35,13 @@ def load_config(
     strict: bool = False,
     required: Collection[str] = (),
     running: Options | None = None,
+    known_hosts: Mapping[str, dict[bytes, bytes]] | None = None,
 ) -> Config:
     """A file that cannot be read is a problem, or with `strict` a `ConfigError`.
 
     The options and address files may be absent unless they are `required`. A reload requires
     the `files` of the running configuration, so that losing one does not bring the defaults back.
+    `known_hosts` has the contents of hosts files that need not be read again.
     """
     problems: list[Problem] = []
     files: list[str] = []
@@ -69,7 +71,8 @@ def load_config(
     addresses = read(address_path, lambda report: read_addresses(report, allow_ips), optional=True)
     hosts = None
     if options.addr_preload == "acm_hosts":
-        hosts = read(options.addr_data_file, read_hosts, optional=False)
+        known = (known_hosts or {}).get(options.addr_data_file)
+        hosts = read(options.addr_data_file, lambda file: known or read_hosts(file), optional=False)
     if strict and options.route_preload != "none":
         # Each port reads its own block later; here it is enough that the file can be read.
         next(read_chunks(options.route_data_file, MAX_ROUTE_FILE_SIZE), None)

@@ -7,6 +7,8 @@ import attrs
 from ibacm.config.load import Config, load_config, obstacle_to_writing
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
 
+KnownHosts = dict[str, dict[bytes, bytes]]  # `Config.hosts`, by the path of its file
+
 
 @attrs.frozen
 class ConfigFiles:
@@ -15,9 +17,11 @@ class ConfigFiles:
     options: str | None
     addresses: str | None
 
-    def load(self, *, strict: bool = False) -> Config:
+    def load(self, *, strict: bool = False, known_hosts: KnownHosts | None = None) -> Config:
         """Only a file that was asked for by name is missed. `strict` raises `ConfigError`."""
-        return load_config(*self._paths(), strict=strict, required=self._named())
+        return load_config(
+            *self._paths(), strict=strict, required=self._named(), known_hosts=known_hosts
+        )
 
     def reload(self, running: Config) -> Config:
         """Raises `ConfigError` if a file cannot be read, or is gone."""

@@ -25,6 +25,7 @@ class Role(enum.Enum):
     LOCK = "_lock"
     JOURNAL = "_journal"
     SNAPSHOT = "_snapshot"
+    HOSTS = "_hosts"  # as the dry run parsed them; never stored
     PARCEL = "_parcel"
     CLIENT = "_client"
 

@@ -31,7 +31,7 @@ from .listeners import refuse_if_served
 from .lock import move_lock, release_lock, take_lock
 from .logs import DaemonLog
 from .service import Service
-from .trial import Outcome
+from .trial import Outcome, leave_hosts, take_hosts
 
 
 def run_service(launch: Launch, on_serving: Callable[[], None]) -> None:
@@ -66,6 +66,7 @@ def dry_run(launch: Launch) -> str:
         importlib.import_module("ibacm.admin.scrapes")
     fabric = _open_fabric(config)
     trio.run(build_daemon)
+    leave_hosts(config)
     port = None if options.server_mode == "unix" else options.server_port
     return json.dumps(attrs.asdict(Outcome(__version__, list(map(str, config.problems)), port)))
 
@@ -81,7 +82,8 @@ def _run_until_restart(
     launch: Launch, inherited: Descriptors, on_serving: Callable[[], None], failure: str
 ) -> Descriptors | None:
     """Returns the descriptors for the next program, or None if the daemon is to stop."""
-    config = ConfigFiles(launch.options_path, launch.address_path).load()
+    files = ConfigFiles(launch.options_path, launch.address_path)
+    config = files.load(known_hosts=take_hosts(inherited.pop(Role.HOSTS, [])))
     fabric = _open_fabric(config)
     stops = process.defer_stop_signals()
     lock, lock_problem = _lock(config.options.lock_file, inherited)

@@ -28,7 +28,7 @@ from ibacm.serve.journal import Journal
 from . import process
 from .config_files import ConfigFiles
 from .descriptors import Descriptors, Role, memory_file, read_and_close
-from .errors import ServiceError
+from .errors import ServiceError, trying_to
 from .launch import Launch
 from .listeners import check_tcp_port
 from .logs import NOTICE, DaemonLog
@@ -65,6 +65,7 @@ class Service:
         self._changing = trio.Lock()  # one reload or restart at a time
         self._restart_due = trio.Event()
         self._is_restarting = False
+        self._parsed_hosts: list[int] = []  # from the dry run
 
         log.logger.log(NOTICE, "ibacm %s starting, PID %d", __version__, os.getpid())
         log.report(config.problems)
@@ -112,6 +113,7 @@ class Service:
         passed_on = self._pack(with_stored=True)
         passed_on.update(self._sockets.duplicates())
         passed_on[Role.JOURNAL] = [self._handover.journal.fd]
+        passed_on[Role.HOSTS] = self._parsed_hosts[-1:]
         return passed_on
 
     def _leave_to_systemd(self) -> None:
@@ -168,6 +170,7 @@ class Service:
         logger, sockets = self._log.logger, self._sockets
         async with open_linux_host(logger) as host, trio.open_nursery() as nursery:
             hostname = socket.gethostname()
+            gc.disable()  # restoring a cache makes many objects and no garbage
             daemon = self._daemon = Daemon(
                 self._config, self._fabric, host, logger, hostname, snapshot=self._snapshot
             )
@@ -182,6 +185,7 @@ class Service:
             # Spare bursts of lookups the collector's passes. A cache frees its own entries.
             gc.freeze()
             gc.set_threshold(20_000)
+            gc.enable()
             self._systemd.notify("READY=1")
             nursery.start_soon(self._systemd.feed_watchdog)
             on_serving()
@@ -212,15 +216,20 @@ class Service:
         tcp = [sock for sock in self._sockets.clients if sock.family != socket.AF_UNIX]
         ports = {sock.getsockname()[1] for sock in [*tcp, *self._sockets.metrics]}
         async with self._changing:
-            try:
-                outcome = await try_installed_program(self._launch)
-                if outcome.tcp_port and not (
-                    outcome.tcp_port in ports or self._launch.under_systemd
-                ):
-                    check_tcp_port(outcome.tcp_port)
-            except ServiceError as error:
-                daemon.context.report(f"not restarted: {error}")
-                raise Refusal(Code.FAILED, f"{error}; the running daemon goes on") from None
+            with ExitStack() as on_failure:
+                try:
+                    with trying_to("prepare the dry run"):
+                        hosts = memory_file("ibacm-hosts", b"")
+                    on_failure.callback(os.close, hosts)
+                    outcome = await try_installed_program(self._launch, hosts)
+                    port = None if self._launch.under_systemd else outcome.tcp_port
+                    if port and port not in ports:
+                        check_tcp_port(port)
+                except ServiceError as error:
+                    daemon.context.report(f"not restarted: {error}")
+                    raise Refusal(Code.FAILED, f"{error}; the running daemon goes on") from None
+                on_failure.pop_all()
+        self._parsed_hosts.append(hosts)
         self._restart_due.set()
         return {"version": outcome.version, "problems": outcome.problems}
 

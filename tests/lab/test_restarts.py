@@ -13,7 +13,7 @@ import libacm
 from ibacm.topology.restart import LONGEST_GAP
 from tests.job import Job
 from tests.lab.conftest import show_logs
-from tests.lab.driver import OUR_ACME, OUR_IBACM, Lab, is_running, lid_of
+from tests.lab.driver import OUR_ACME, OUR_IBACM, Lab, gid_of, is_running, lid_of
 from tests.lab.manager import Manager
 from tests.lab.operate.node import NOBODY, acme, acme_json
 from tests.messages import connect, exchange, lookup, path, resolve
@@ -145,10 +145,11 @@ def test_acme_restart_runs_the_installed_program_only_if_it_starts(lab):
             check_refused(reason)
         assert acme(lab, "restart", wrapper=NOBODY).returncode == 4
 
-        lab.configure("host1")
+        lab.path("host1", "etc/hosts").write_text(f"192.0.2.77 {gid_of('host3')}\n")
+        lab.configure("host1", "addr_preload acm_hosts\naddr_data_file /etc/rdma/hosts\n")
         result = acme_json(lab, "restart")
         assert (result["version"], result["restarts"]) == ("9.9", 1)
-        assert job.ask(HOST3) == lid_of("host3")
+        assert job.ask("192.0.2.77") == lid_of("host3")
 
 
 def test_the_descriptor_store_keeps_a_waiting_job(lab):
