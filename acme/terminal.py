@@ -38,24 +38,24 @@ class Columns:
     def __init__(self, header: Sequence[str]) -> None:
         self.header = [paint(title, "bold") for title in header]
         self._widths = [len(title) for title in header]
-        self._numeric = [True] * len(header)
+        self._numeric = set(range(len(header)))
 
     def measure(self, row: Sequence[str]) -> None:
-        for column, cell in enumerate(map(_visible, row)):
-            self._widths[column] = max(self._widths[column], len(cell))
-            if cell and self._numeric[column] and not _NUMBER.fullmatch(cell):
-                self._numeric[column] = False
+        cells = _visible(row)
+        self._widths = list(map(max, self._widths, map(len, cells)))
+        self._numeric = {at for at in self._numeric if _NUMBER.fullmatch(cells[at] or "-")}
 
     def format(self, row: Sequence[str]) -> str:
-        cells = []
-        for cell, width, numeric in zip(row, self._widths, self._numeric):
-            padding = " " * (width - len(_visible(cell)))
-            cells.append(padding + cell if numeric else cell + padding)
+        paddings = [" " * (width - len(cell)) for width, cell in zip(self._widths, _visible(row))]
+        cells = [
+            padding + cell if at in self._numeric else cell + padding
+            for at, (cell, padding) in enumerate(zip(row, paddings))
+        ]
         return "  ".join(cells).rstrip()
 
 
-def _visible(cell: str) -> str:
-    return _ESCAPE.sub("", cell) if "\x1b" in cell else cell
+def _visible(row: Sequence[str]) -> Sequence[str]:
+    return [_ESCAPE.sub("", cell) for cell in row] if "\x1b" in "".join(row) else row
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -37,7 +37,7 @@ _HELP = subcommands.described(
     " its own description, so read the file before you install it. It needs root, but no daemon.",
     [
         "0  at least one host was printed",
-        "1  none was, or the SA did not answer",
+        "1  none was, or the SA could not be asked",
         subcommands.NOT_PERMITTED,
     ],
     [

@@ -5,17 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import fnmatch
-import functools
 import itertools
 import json
 import re
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import NamedTuple
 
 from ibacm.admin import protocol as control_protocol
 from ibacm.admin.protocol import Document, Row
-from ibacm.admin.schema import EndpointId, EndpointStatus, Source, to_json
+from ibacm.admin.schema import EndpointId, EndpointStatus, to_json
 from libacm.addresses import Address, AddressType, Gid, printable
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -47,13 +47,21 @@ _WILDCARD = re.compile(r"[*?\[]")
 _Wanted = Callable[[Address, Row], bool]
 
 
+class _Entry(NamedTuple):
+    sort_key: bytes
+    endpoint: EndpointId
+    address: Address
+    path: PathRecord | None
+    row: Row
+
+
 def _everything(address: Address, row: Row) -> bool:
     return True
 
 
 def fetch_entries(control: Control, addresses: Sequence[Address]) -> list[Document]:
     """For a few addresses: the entries that `list --json` would print."""
-    return list(sort_on_disk(_entries(control.listing(addresses), _everything, {})))
+    return list(_sorted_records(_entries(control.listing(addresses), _everything, {})))
 
 
 def addresses_matching(globs: Sequence[str], control: Control) -> list[Address]:
@@ -76,7 +84,7 @@ def list_entries(control: Control, arguments: argparse.Namespace) -> int:
     endpoints: dict[EndpointId, int] = {}
     entries = _entries(control.listing(), wanted, endpoints)
     if arguments.json:
-        _print_json_array(sort_on_disk(entries))
+        _print_json_array(_sorted_records(entries))
         return 0
     if not _print_table(entries, endpoints):
         print(f"no entry matches {printable(arguments.glob)}" if arguments.glob else "no entries")
@@ -88,18 +96,10 @@ def list_entries(control: Control, arguments: argparse.Namespace) -> int:
 
 def _print_sources(endpoints: Sequence[EndpointStatus], as_json: bool) -> None:
     if as_json:
-        print_json([_source_record(each, source) for each in endpoints for source in each.sources])
+        pairs = [(each, source) for each in endpoints for source in each.sources]
+        print_json([{**_endpoint_record(each), **to_json(source)} for each, source in pairs])
     else:
         print("\n".join(_source_lines(endpoints)) or "no table and no preload file")
-
-
-def _source_record(endpoint: EndpointId, source: Source) -> Document:
-    return {
-        "device": endpoint.device,
-        "port": endpoint.port,
-        "pkey": endpoint.pkey,
-        **to_json(source),
-    }
 
 
 def _source_lines(endpoints: Sequence[EndpointStatus]) -> Iterator[str]:
@@ -117,14 +117,14 @@ def _print_json_array(entries: Iterable[Document]) -> None:
     print("[]" if opening == "[" else "\n]")
 
 
-def _print_table(entries: Iterable[tuple[bytes, Document]], endpoints: Sized) -> bool:
+def _print_table(entries: Iterable[_Entry], endpoints: Sized) -> bool:
     """Prints nothing, and returns False, if there are no entries."""
     columns = Columns(_HEADER)
 
     def measured() -> Iterator[tuple[bytes, list[str]]]:
-        for key, entry in entries:
+        for entry in entries:
             columns.measure(cells := _cells(entry))
-            yield key, cells
+            yield entry.sort_key, cells
 
     rows = sort_on_disk(measured())
     if not (first := next(rows, None)):
@@ -174,55 +174,61 @@ def _leads_to(row: Row) -> Iterator[Address]:
 
 def _entries(
     rows: Iterable[tuple[EndpointId, Row]], wanted: _Wanted, endpoints: dict[EndpointId, int]
-) -> Iterator[tuple[bytes, Document]]:
-    """Each with its sort key. `endpoints` is filled in, numbered in the daemon's order."""
+) -> Iterator[_Entry]:
+    """`endpoints` is filled in, numbered in the daemon's order."""
     for endpoint, row in rows:
         number = endpoints.setdefault(endpoint, len(endpoints))
         address = control_protocol.address_of(row.key)
         if wanted(address, row):
             data = natural_order(address.data) if address.type is AddressType.NAME else address.data
-            yield struct.pack(">IB", number, address.type) + data, _entry(address, row, endpoint)
+            path = PathRecord.from_bytes(bytes.fromhex(row.path)) if row.path else None
+            yield _Entry(
+                struct.pack(">IB", number, address.type) + data, endpoint, address, path, row
+            )
 
 
-@functools.lru_cache(1024)  # a port's addresses share one path
-def _path(record: str) -> Document:
-    return path_record(PathRecord.from_bytes(bytes.fromhex(record)))
+def _sorted_records(entries: Iterable[_Entry]) -> Iterator[Document]:
+    return sort_on_disk((entry.sort_key, _record(entry)) for entry in entries)
 
 
-def _entry(address: Address, row: Row, endpoint: EndpointId) -> Document:
+def _error(row: Row) -> str | None:
+    return _ERRORS.get(row.failure, f"status {row.failure}") if row.failure else None
+
+
+def _record(entry: _Entry) -> Document:
+    _, endpoint, address, path, row = entry
     return {
         "destination": str(address),
         "type": address.type.name.lower(),
         "variant": row.variant,
-        "device": endpoint.device,
-        "port": endpoint.port,
-        "pkey": endpoint.pkey,
+        **_endpoint_record(endpoint),
         "state": row.state,
         "gid": row.gid,
-        "path": _path(row.path) if row.path else None,
+        "path": path and path_record(path),
         "age_seconds": row.age,
         "hits": row.hits,
         "address_origin": row.address_origin,
         "route_origin": row.route_origin,
-        "error": _ERRORS.get(row.failure, f"status {row.failure}") if row.failure else None,
+        "error": _error(row),
     }
 
 
-def _cells(entry: Document) -> list[str]:
-    path, state, age = entry["path"] or {}, entry["state"], entry["age_seconds"]
-    variant = ",".join(f"{name}={value}" for name, value in entry["variant"].items())
-    origins = dict.fromkeys(filter(None, [entry["address_origin"], entry["route_origin"]]))
-    cells = [
-        entry["destination"] + (f"({variant})" if variant else ""),
-        paint(state, _STYLES[state]) if state in _STYLES else state,
-        entry["gid"] or "-",
-        path.get("dlid", "-"),
-        path.get("sl", "-"),
-        path.get("mtu_bytes") or "-",
-        path.get("rate_gbps") or "-",
-        "-" if age is None else duration(age),
-        entry["hits"],
-        entry["error"] or ", ".join(origins) or "-",
-        f"{printable(entry['device'])}/{entry['port']}/{entry['pkey']:#06x}",
+def _endpoint_record(endpoint: EndpointId) -> Document:
+    return {"device": endpoint.device, "port": endpoint.port, "pkey": endpoint.pkey}
+
+
+def _cells(entry: _Entry) -> list[str]:
+    _, endpoint, address, path, row = entry
+    variant = ",".join(f"{name}={value}" for name, value in row.variant.items())
+    origins = dict.fromkeys(filter(None, [row.address_origin, row.route_origin]))
+    route = (path.dlid, path.sl, path.mtu_bytes or "-", path.rate_gbps or "-") if path else "----"
+    return [
+        f"{address}({variant})" if variant else str(address),
+        paint(row.state, _STYLES[row.state]) if row.state in _STYLES else row.state,
+        row.gid or "-",
+        *map(str, route),
+        "-" if row.age is None else duration(row.age),
+        str(row.hits),
+        _error(row) or ", ".join(origins) or "-",
+        f"{printable(endpoint.device)}/{endpoint.port}/{endpoint.pkey:#06x}",
     ]
-    return [str(cell) for cell in cells]

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from ib_acme.commands import listing
 from ib_acme.control import Control, Exit, Failure
 from ib_acme.destinations import addresses_for, read_node_sets
-from ib_acme.sorting import sort_on_disk
 from ib_acme.terminal import table
 from ibacm.admin.entries import Selection
 from ibacm.admin.protocol import (
@@ -95,14 +94,14 @@ ROWS = st.builds(
 
 
 def listed(rows, glob):
-    return list(sort_on_disk(listing._entries(rows, listing._matcher(glob, SIMULATED), {})))
+    return list(listing._entries(rows, listing._matcher(glob, SIMULATED), {}))
 
 
 @given(st.lists(ROWS, max_size=4, unique_by=lambda row: row.hits), st.text())
 def test_a_listing_keeps_what_each_row_says_and_prints_it_on_one_line(rows, device):
     endpoint = EndpointId(device=device, port=1, pkey=1)
     entries = listed([(endpoint, Row._make(row)) for row in json.loads(json.dumps(rows))], "*")
-    by_hits = {entry["hits"]: entry for entry in json.loads(json.dumps(entries))}
+    by_hits = {entry["hits"]: entry for entry in listing._sorted_records(entries)}
     assert len(entries) == len(rows)
     for row in rows:
         entry = by_hits[row.hits]
@@ -121,7 +120,7 @@ def test_any_pattern_picks_an_entry_or_not_or_is_refused(glob, address):
     row = Row(address.key.hex(), {}, "QUERY_ADDR", "", None, None, 0, None, None, 0)
     rows = [(EndpointId(device="d", port=1, pkey=1), row)]
     (entry,) = listed(rows, "*")
-    assert entry["destination"].isprintable()
+    assert listing._record(entry)["destination"].isprintable()
     try:
         assert listed(rows, glob) in ([], [entry])
     except Failure as failure:
