@@ -18,14 +18,14 @@ PORT = 6125
 # The lab turns logging up, which would cost the C daemon a line for many requests.
 _DEFAULTS = "log_level 0\n"
 _TIMEOUT = 120
-# The empty line says that the lab's own start-up is over. SIGPIPE is ignored as under systemd,
+# The empty line marks the end of the lab's own start-up. SIGPIPE is ignored as under systemd,
 # or the C daemon would die of the first client that leaves before its answer.
 _LAUNCH = 'trap "" PIPE; echo; exec "$0" -P >/var/log/console.log 2>&1'
 _DAEMON_CORE, _GENERATOR_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
 class WrongAnswer(Exception):
-    """A figure counts only if the work was really done."""
+    """The measured work failed or was not done, so there is no figure."""
 
 
 def require(condition, complaint):
@@ -117,7 +117,7 @@ class Daemon:
         require(report["answered"] == len(destinations), f"{self} left some unanswered: {report}")
         return report
 
-    def hammer(self, clients, seconds, destinations, **options):
+    def measure_hits(self, clients, seconds, destinations, **options):
         """The generator's report. Every client must be served, and every answer be a hit.
 
         The daemon and the generator each have a core, or the scheduler's choice would set the rate.

@@ -40,7 +40,7 @@ def _compare(stage, work, target, form, *, options="", names_source=False, **loa
 
     def rate(daemon):
         source = daemon.host if names_source else None
-        return daemon.hammer(64, seconds, destinations, source=source, **load)["per_second"]
+        return daemon.measure_hits(64, seconds, destinations, source=source, **load)["per_second"]
 
     for daemon in stage.both:
         stage.preload(daemon, options)
@@ -61,7 +61,7 @@ def clients(stage):
 
     def measure(case):
         daemon, count = case
-        report = daemon.hammer(count, stage.effort.seconds, destinations)
+        report = daemon.measure_hits(count, stage.effort.seconds, destinations)
         return report["per_second"], report["p50_us"] / 1e6
 
     for daemon in stage.both:

@@ -61,7 +61,7 @@ def in_use(stage):
         names = [subnet.name(number) for number in range(count)]
         _start_preloaded(stage, daemon, count)
         daemon.ask_once(64, names, source=daemon.host)  # which fills our reply cache
-        report = daemon.hammer(64, 2 * stage.effort.seconds, names, source=daemon.host)
+        report = daemon.measure_hits(64, 2 * stage.effort.seconds, names, source=daemon.host)
         return report["per_second"], daemon.memory()
 
     cases = (stage.ours, most), (stage.ours, few), (stage.c, most)

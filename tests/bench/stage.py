@@ -1,4 +1,4 @@
-"""What every row is given: a lab with both daemons, and how long and how large to run."""
+"""What every row is given: a lab with both daemons, and the rounds and sizes to run."""
 
 import contextlib
 import functools
@@ -74,7 +74,8 @@ class Stage:
     def timed(self, host, *command):
         """A command's seconds, peak memory and output, without the cost of entering the host."""
         stopwatch = "env", "-u", "LD_PRELOAD", sys.executable, _STOPWATCH
-        return json.loads(self.lab.run(host, *stopwatch, *command).stdout)
+        # The lines before the last are the command's standard error.
+        return json.loads(self.lab.run(host, *stopwatch, *command).stdout.splitlines()[-1])
 
 
 @contextlib.contextmanager
