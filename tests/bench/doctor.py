@@ -8,7 +8,6 @@ from tests.lab.driver import OUR_ACME, OUR_IBACM
 
 from .daemons import require
 from .figures import SECONDS, Growth, Line, limit
-from .tools import _timed
 
 
 def doctor(stage):
@@ -21,7 +20,7 @@ def doctor(stage):
         with stage.lab.popen(host, OUR_IBACM, "--simulate", size, stdout=subprocess.PIPE) as hosts:
             try:
                 require(hosts.stdout.readline(), "the simulation did not start")
-                seconds, _, output = _timed(stage, host, OUR_ACME, "doctor", "-jS", f"@{listed}")
+                seconds, _, output = stage.timed(host, OUR_ACME, "doctor", "-jS", f"@{listed}")
             finally:
                 hosts.terminate()
         report = json.loads(output)
