@@ -174,11 +174,14 @@ def test_peers_that_restart_with_their_names_swapped_announce_it(lab):
             wait_for_path(lab, "host1", name, dgid=gid_of(host), dlid=lid_of(host))
 
 
-def test_two_owners_of_a_name_both_warn(lab):
+def test_two_owners_of_a_name_both_warn_and_fail_the_doctor(lab):
     for host in "host2", "host3":
         lab.start_ours(host, addresses=address_lines(["twice"]), announce=True)
     for host, other in ("host2", GID3), ("host3", GID2):
         assert "twice" in lab.wait_for_log(host, str(other))
+        doctor = acme(lab, host, "doctor")
+        assert doctor.returncode == 1
+        assert "twice" in doctor.stdout and str(other) in doctor.stdout
 
 
 def test_a_c_daemon_that_asks_under_our_name_is_reported(lab):
