@@ -47,6 +47,7 @@ class World:
             for node in self.nodes:
                 node.machine.neighbours = ips
         self.oracle = Oracle(self.subnet, self.nodes)
+        self.route_options = {}
         self.extra_names = defaultdict(list)
         self.not_notified = set()  # hosts that no event has reached since a peer changed
         self.requests = defaultdict(list)  # for each running daemon
@@ -77,6 +78,8 @@ class World:
     async def start(self, node, snapshot=b""):
         if not snapshot:
             self.oracle.note_cold_start(node)
+            # A cold daemon cannot tell that its file is old. One with a snapshot gets the old file.
+            self.route_options[node] = self._route_file(node) if self.has_route_file else {}
         # No daemon has the name "listed", so it resolves only while its line is loaded.
         hosts = dict.fromkeys(["host2", "listed"] * self.has_hosts_file, self.nodes[1].gid)
         await node.start(
@@ -85,7 +88,7 @@ class World:
             hosts=hosts,
             snapshot=snapshot,
             **self.options,
-            **(self._route_file(node) if self.has_route_file else {}),
+            **self.route_options[node],
         )
         self.first_counters[node] = node.counters
         self.stale_counts[node] = node.statistics.stale_answers
