@@ -137,8 +137,9 @@ class Cache:
             return self.routes.by_gid(key.gid, parameters)
         if key.parameters.dgid == NO_GID:
             return self.routes.by_lid(key.lid, parameters)
-        routes = self.routes.to_port(key.parameters.dgid.packed)
-        fitting = [each for each in routes if (each.lid, each.parameters) == (key.lid, parameters)]
+        gid = self.routes.canonical(key.parameters.dgid.packed)
+        both = self.routes.by_gid(gid, parameters), self.routes.by_lid(key.lid, parameters)
+        fitting = [each for each in both if each and (each.gid, each.lid) == (gid, key.lid)]
         return max(fitting, key=lambda each: each.sequence, default=None)
 
     def issue(self, key: Key, found: Found, *, keep: bool) -> CachedPath:
@@ -159,8 +160,8 @@ class Cache:
         if failure is None or now >= failure.expires or failure.sequence < self.epoch:
             return None
         gid = failure.gid or key.gid
-        rows = self.routes.to_port(gid) if gid else self.routes.at_lid(key.lid)
-        return None if any(row.heard > failure.sequence for row in rows) else failure
+        rows = [self.routes.by_gid(gid)] if gid else self.routes.ports_at(key.lid)
+        return None if any(row and row.heard > failure.sequence for row in rows) else failure
 
     def keys(self) -> Iterator[Key]:
         """Each destination that has been loaded, heard of or asked for. Some may have gone."""
@@ -230,10 +231,19 @@ class Cache:
     def locate(self, gid: bytes, lid: int) -> None:
         """A port has spoken from this LID, or the SA has said that it is there."""
         routes, sequence = self.routes, self.tick()
-        gid, base = routes.canonical(gid), routes.base(lid)
-        here = []
+        row = routes.by_gid(gid)
+        if not row or row.state is CONTRADICTED or routes.base(row.lid) != routes.base(lid):
+            gid = routes.canonical(gid)
+            self._take_arrival(gid, lid)
+            row = Route(gid, routes.base(lid), b"", Origin.OVERHEARD, ABSENT, 0, 0, 0, NEVER)
+        row.heard = sequence
+        self.put(row)
+
+    def _take_arrival(self, gid: bytes, lid: int) -> None:
+        """The port's routes to other LIDs go, and other ports have probably left this one."""
+        routes, here = self.routes, []
         for route in routes.to_port(gid):
-            if routes.base(route.lid) == base:
+            if routes.base(route.lid) == routes.base(lid):
                 here.append(route)
             else:
                 self.remove(route)
@@ -243,11 +253,6 @@ class Cache:
             for other in routes.at_lid(lid):
                 if other.gid != gid:
                     self.apply(other, Event.DOUBT if is_back else Event.CONTRADICTION)
-        row = next((each for each in here if each.key == Key.for_gid(gid)), None)
-        if row is None or row.state is CONTRADICTED:
-            row = Route(gid, base, b"", Origin.OVERHEARD, ABSENT, 0, 0, 0, NEVER)
-        row.heard = sequence
-        self.put(row)
 
     def learn_route(self, key: Key, record: bytes, asked: int, now: float, life: float) -> bool:
         """Take the SA's answer for a LID or a GID. False if later news has overtaken it."""
@@ -311,14 +316,15 @@ class Cache:
     def is_overtaken(self, gid: bytes, lid: int, asked: int, *, by_lid: bool) -> bool:
         """Whether news since `asked` disagrees that this port is at this LID."""
         routes = self.routes
-        keys = Key.for_gid(routes.canonical(gid)), Key.for_lid(lid)
-        if self.denials and any((self.denials.get(each.destination) or 0) > asked for each in keys):
+        if self.denials:
+            keys = Key.for_gid(routes.canonical(gid)), Key.for_lid(lid)
+            if any((self.denials.get(key.destination) or 0) > asked for key in keys):
+                return True
+        row = routes.by_gid(gid)
+        if row and row.heard > asked and routes.base(row.lid) != routes.base(lid):
             return True
-        base = routes.base(lid)
-        rivals = [each for each in routes.to_port(gid) if routes.base(each.lid) != base]
-        if by_lid:
-            rivals += [each for each in routes.at_lid(lid) if each.gid[8:] != gid[8:]]
-        return any(each.heard > asked for each in rivals)
+        rivals = routes.ports_at(lid) if by_lid else ()
+        return any(each.heard > asked and each.gid[8:] != gid[8:] for each in rivals)
 
     def differs(self, route: Route, record: bytes) -> bool:
         """In what a job depends on. A route file tells no more than this."""

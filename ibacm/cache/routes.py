@@ -76,7 +76,7 @@ class Routes:
         self._guids = array("Q")  # sorted
         self._lids = array("H")  # of those GUIDs
         self.others: BoundedDict[Key, Route] = BoundedDict(limit)
-        self._others_of: dict[bytes | int, dict[Key, Route]] = {}  # by GID, and by base LID
+        self._others_of: dict[bytes | int, dict[Key, Route]] = {}  # see `_indexes`
 
     def __len__(self) -> int:
         return len(self._guids) + len(self.others)
@@ -105,10 +105,16 @@ class Routes:
         """Where virtual functions share the LID, only the SA knows which of them is meant."""
         if self.base(lid) not in self._others_of:
             return self._row(lid) if parameters == PLAIN else None
-        wanted = lid, parameters
-        found = [each for each in self.at_lid(lid) if (each.lid, each.parameters) == wanted]
-        exact = [route for route in found if route.is_for_lid] or found
-        return exact[0] if len(exact) == 1 else None
+        if route := self.others.get(Key.for_lid(lid, parameters)):
+            return route
+        ports = [each for each in self.ports_at(lid) if each.lid == lid]
+        route = self.by_gid(ports[0].gid, parameters) if len(ports) == 1 else None
+        return route if route and route.lid == lid else None
+
+    def ports_at(self, lid: int) -> list[Route]:
+        """As `at_lid`, but only each port's plain row: it may have thousands of others."""
+        base = self.base(lid)
+        return [*filter(None, map(self._row, {lid, base})), *self._others(~base)]
 
     def to_port(self, gid: bytes) -> list[Route]:
         gid = self.canonical(gid)
@@ -225,8 +231,11 @@ class Routes:
         return list(self._others_of[index].values()) if index in self._others_of else []
 
     def _indexes(self, route: Route) -> tuple[bytes | int, ...]:
-        is_behind_router = route.gid[:8] != self.prefix and not route.is_for_lid
-        return (route.gid,) if is_behind_router else (route.gid, self.base(route.lid))
+        """Its GID; its base LID unless that is a router's; and for a plain row, the complement."""
+        if route.gid[:8] != self.prefix and not route.is_for_lid:
+            return (route.gid,)
+        base, is_plain = self.base(route.lid), route.parameters == PLAIN and not route.is_for_lid
+        return (route.gid, base, ~base) if is_plain else (route.gid, base)
 
     def _unindex(self, route: Route | None) -> bool:
         if route is None:
