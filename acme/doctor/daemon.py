@@ -16,6 +16,7 @@ from libacm.services import LOCAL_SOCKETS, PORT_FILES
 
 from ..control import NotOurs, Stuck
 from ..fleet.polling import reason_for
+from ..operands import guess
 from ..subcommands import duration
 from . import endpoints
 from .findings import RESTART, Broken, Finding, note, skipped
@@ -150,7 +151,7 @@ def _no_route(node: LocalNode, label: str, destination: Address) -> Broken:
         return Broken(cause, _ADD_ADDRESS)
     routed = None if node.control.is_simulated else _routed_source(destination)
     route = f"leaves from {routed}" if routed else "is missing"
-    by_name = "" if Address.of(label).is_ip else f" (as in {label}-ib) or its name (-f n)"
+    by_name = "" if guess(label).format == "i" else f" (as in {label}-ib) or its name (-f n)"
     return Broken(
         f"the IP route to {destination} {route}, and the daemon has only {addresses}",
         f"use the peer's IPoIB address{by_name}, or fix the route (`ip route get {destination}`)",

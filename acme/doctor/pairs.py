@@ -12,11 +12,12 @@ import attrs
 
 from ibacm.admin.schema import EndpointStatus
 from libacm import Gid
-from libacm.addresses import Address, AddressType
+from libacm.addresses import ADDRESS_SIZE, Address
 from libacm.services import parse_service
 
 from ..fleet.polling import ask_each
 from ..fleet.remote import MAX_DESTINATIONS, Node
+from ..operands import guess
 from .endpoints import is_limited, partition_of, uses_multicast
 from .findings import PEER, note
 from .path import Outcome, Pair, check_path
@@ -107,7 +108,7 @@ async def _check(explainer: Explainer, pair: Pair) -> Outcome:
     label, address = pair.destination.label, pair.destination.addresses[0]
     if outcome.results[-1].check != "source" or pair.source or not address.is_ip:
         return outcome
-    if Address.of(label).type is not AddressType.NAME:
+    if guess(label).format != "n" or len(label.encode()) > ADDRESS_SIZE:
         return outcome
     by_name = attrs.evolve(pair.destination, addresses=(Address.name(label),))
     results, path = await check_path(attrs.evolve(pair, destination=by_name), explainer)

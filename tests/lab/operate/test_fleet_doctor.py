@@ -76,7 +76,9 @@ def resolve(lab, host, destination):
 
 def test_a_healthy_fleet(lab):
     assert fleet(lab) == [("host[1-3]", "ok"), C_ROW]
-    assert fleet(lab, "host[1-4]-ib", hosts="host[1-2]") == [("host[1-2]", "ok")]
+    healthy, (hosts, remark) = fleet(lab, "host3,host4-ib", hosts="host[1-2]")
+    assert (healthy, hosts) == (("host[1-2]", "ok"), "host[1-2]")
+    assert remark.startswith("note: no IPoIB route leads to the IP address of host3, so it was")
     assert fleet(lab, "host[1-4]") == [("host[1-3]", "ok"), C_ROW]
     assert acme(lab, "host1", "doctor", "host[2-4]-ib").stdout.endswith(
         "\nhost[2-4]-ib  ok\n\nAll is well.\n"
