@@ -1,9 +1,10 @@
 """A model of a job's start: every rank of every node resolves every other node, by GID.
 
-    python -m tests.bench.job_start [--nodes N...] [--round-trips MS...]
+    python -m tests.bench.job_start [--nodes N...] [--round-trips MS...] [--paper-nodes N...]
 
 Whole daemons run on the simulated subnet, in virtual time, so their own work takes none. Each rank
-asks for one node at a time, as librdmacm does, in an order of its own.
+asks for one node at a time, as librdmacm does, in an order of its own. A second table, from
+`prefetch_model.py`, follows `route_prefetch` to sizes that whole daemons cannot reach.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import trio.testing
 
 from ibacm.resolve.requests import PathRequest
 from libacm.path import PathRecord
+from tests.bench import prefetch_model
 from tests.simulated.cluster import open_cluster
 
 RANKS = 64
@@ -28,6 +30,8 @@ MODES = {
     "sa_depth 1": {"sa_depth": 1},
     "auto": {},
     "preload": {"route_preload": "opensm_full_v1"},
+    "prefetch": {"route_prefetch": "yes"},
+    "prefetch, new SM": {"route_prefetch": "yes", "prefetch_spread": 10**6, "serve_stale": True},
 }
 
 
@@ -92,11 +96,19 @@ async def _model(count, mode, round_trip, queue, answers_busy, folder):
         write_routes(routes, nodes)
         for node in nodes:
             await node.start(route_data_file=str(routes), **MODES[mode])
+        if mode == "prefetch":
+            await trio.sleep(3600)
+        elif mode == "prefetch, new SM":  # the job starts before the next tables come
+            for node in nodes:
+                await node.daemon.resolver.devices.ports[0].prefetcher.fetch_now()
+            subnet.restart_sm()
+            await trio.sleep(5)
         subnet.sa.seconds_per_query, subnet.sa.queue_limit = 1 / SA_RATE, queue
         subnet.sa.answers_busy_when_full = answers_busy
         subnet.delay = lambda: round_trip / 2
 
         job, started = Job(count * RANKS), trio.current_time()
+        earlier = subnet.sa.path_queries + subnet.sa.table_queries
         requests = {
             node: PathRequest(PathRecord(dgid=node.gid), query_sa=mode == "no cache")
             for node in nodes
@@ -106,7 +118,7 @@ async def _model(count, mode, round_trip, queue, answers_busy, folder):
             for _ in range(RANKS):
                 Rank(job, node, memo, random.sample(others, len(others))).carry_on()
         await job.done.wait()
-        job.result.queries = subnet.sa.path_queries
+        job.result.queries = subnet.sa.path_queries + subnet.sa.table_queries - earlier
         job.result.seconds = trio.current_time() - started
     return job.result
 
@@ -123,6 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nodes", type=int, nargs="+", default=[30, 100, 300])
     parser.add_argument("--round-trips", type=float, nargs="+", default=[5, 0.5], metavar="MS")
+    parser.add_argument("--paper-nodes", type=int, nargs="+", default=[100, 1000, 5000, 10_000])
     arguments = parser.parse_args()
     print("| Round trip | Nodes | Setting | SA queries | Failures | Last answer |")
     print("| --- " * 6 + "|")
@@ -136,6 +149,8 @@ def main():
                         f" | {result.failures:,} | {result.seconds:.2f} s |",
                         flush=True,
                     )
+    print()
+    prefetch_model.print_table(arguments.paper_nodes)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Every row of the benchmark, by name. Each takes a `Stage` and yields its results."""
 
-from . import cold, doctor, hits, restart, sizes, tools
+from . import cold, doctor, hits, prefetch, restart, sizes, tools
 
 ROWS = {
     row.__name__: row
@@ -8,7 +8,7 @@ ROWS = {
         *(hits.clients, hits.forms, hits.reconnect, tools.many, hits.monitored, hits.tcp),
         *(cold.under_load, cold.by_name, cold.peers, cold.by_lid),
         *(sizes.preloaded, sizes.in_use, sizes.listing, sizes.from_sa, sizes.routes, sizes.idle),
-        restart.restart,
+        *(prefetch.job_start, prefetch.table, restart.restart),
         *(tools.fleet, doctor.doctor, tools.start),
     )
 }

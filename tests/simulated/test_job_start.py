@@ -1,7 +1,8 @@
-"""What `sa_depth auto` promises, on the job-start model. Its time is virtual."""
+"""What `sa_depth auto` and `route_prefetch` promise, on the job-start model."""
 
 import pytest
 
+from tests.bench import prefetch_model
 from tests.bench.job_start import model
 
 PAIRS = 30 * 29
@@ -29,3 +30,17 @@ def test_a_query_that_a_full_queue_dropped_does_not_cost_a_whole_time_out():
 def test_a_preload_asks_nothing():
     result = model(30, "preload", round_trip=0.005)
     assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
+
+
+def test_with_auto_no_query_waits_a_second_and_the_job_sends_none():
+    for phase in prefetch_model.model(1000):
+        assert phase.longest_wait < 1 and phase.missing == 0
+    _, at_once = prefetch_model.model(1000, spread=0)
+    assert at_once.longest_wait > 4
+
+
+def test_whole_daemons_start_a_job_with_no_query_or_with_32_each_after_a_new_sm():
+    result = model(40, "prefetch", round_trip=0.005)
+    assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
+    result = model(40, "prefetch, new SM", round_trip=0.005, queue=10_000)
+    assert (result.queries, result.failures) == (32 * 40, 0)

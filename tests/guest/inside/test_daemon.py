@@ -102,6 +102,16 @@ async def test_the_kernel_gets_our_path_and_does_not_ask_the_sa(daemon, host1, h
     assert (host1.counters.resolve, host1.counters.route_cache) == (4, 3)
 
 
+async def test_with_a_table_in_the_kernels_requests_send_nothing(daemon, cluster, host1, host2):
+    await host1.daemon.resolver.devices.ports[0].prefetcher.fetch_now()
+    service_id = 0b11  # rdma_cm always gives one
+    wanted = attrs.evolve(TO_HOST2, service_id=0x106_1D2F)
+    path, _ = await kernels_path(wanted, service_id | DGID | SGID | PKEY | REVERSIBLE)
+    sa = cluster.subnet.sa
+    assert attrs.evolve(path, service_id=0) == sa.find_path(TO_HOST2)
+    assert (sa.table_queries, sa.path_queries, dummy_ib.sa_queries()) == (1, 0, 0)
+
+
 async def test_the_kernels_classes_reach_the_sa(daemon, cluster, host1):
     cluster.subnet.sa.service_level = lambda query: 5 if query.qos_class == 0x123 else 0
     wanted = attrs.evolve(TO_HOST2, qos_class=0x123, traffic_class=0x20)
