@@ -54,7 +54,8 @@ def install_files(root: str, programs: Programs | None = None) -> None:
     for obstacle in sandbox.files_out_of_reach(top, installer.carried.arguments):
         _warn(f"{obstacle}; move it, or relax that setting with `systemctl edit ibacm`")
     if installer.changes:
-        print("Next, on a drained node: systemctl daemon-reload && systemctl restart ibacm.service")
+        print("Next: systemctl daemon-reload && systemctl restart ibacm.service")
+        print("If it runs the C daemon or 0.1.0, drain the node first: connected jobs would die")
 
 
 def _warn(text: str) -> None:

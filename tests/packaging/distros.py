@@ -1,5 +1,6 @@
 """`make distros`: the deb on the oldest and the newest Debian, each with its own pyverbs.
 
+Also the swap from a running C daemon, in the guest.
 Too slow for `make test`. The bootstrapped systems are kept in build/distros.
 """
 
@@ -82,3 +83,8 @@ def test_going_back(root):
     assert root.run("dpkg", "--verify", "ibacm") == ""
     assert root.run("systemctl", "is-enabled", "ibacm.service", "ibacm.socket") == "enabled\n" * 2
     assert not (root / LIBRARY).exists()
+
+
+@pytest.mark.parametrize("steps", ["swap_debs", "swap_rpms"])
+def test_under_systemd_the_c_daemon_keeps_its_client_until_a_restart(in_the_guest, steps):
+    in_the_guest(steps)

@@ -1,14 +1,14 @@
 """Scratch root file systems, and the main job run from a package that is installed in one."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import libacm
+from tests.job import Job
 from tests.lab.driver import lid_of
 
 PROJECT = Path(__file__).parents[2]
@@ -33,12 +33,6 @@ def run(*command, check=True, **options):
     )
     assert not (check and result.returncode), f"{command[-4:]}:\n{result.stdout[-6000:]}"
     return result.stdout
-
-
-def build_packages(folder):
-    """What `make dist` does."""
-    run(sys.executable, PROJECT / "etc/packaging", folder)
-    return {path.suffix[1:]: path for path in folder.iterdir()}
 
 
 class Root:
@@ -106,7 +100,6 @@ def do_the_main_job(lab, enter):
     assert str(pid) in on_host1("pidof", "ibacm").split()
 
     assert "SA verification: success" in on_host1("ib_acme", "-f", "n", "-d", "host2", "-v")
-    assert f" dlid={lid_of('host2')} " in lab.run("host1", "getroute", "192.0.2.2").stdout
     from_c = lab.run("host2", "/usr/bin/ib_acme", "-f", "n", "-s", "host2", "-d", "host1").stdout
     assert f"dlid: {lid_of('host1')}" in from_c
     script = "import libacm, libacm.aio; print(libacm.resolve('host2').dlid)"
@@ -114,9 +107,10 @@ def do_the_main_job(lab, enter):
     assert "ibacm_" in on_host1("acme", "metrics")
     on_host1("acme", "doctor", "host2")
 
-    with libacm.connect(lab.socket("host1")) as client:
+    with Job(functools.partial(lab.popen, "host1")) as job:
+        assert job.ask("192.0.2.2") == lid_of("host2")
         before = status()["start_time"]
         on_host1("acme", "restart")
         assert status()["start_time"] > before
-        assert client.resolve("host2").dlid == lid_of("host2")
+        assert job.ask("192.0.2.2") == lid_of("host2")
     assert str(status()["pid"]) in on_host1("pidof", "ibacm").split()

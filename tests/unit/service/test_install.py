@@ -164,7 +164,7 @@ def test_only_changes_are_printed(install, root, capsys):
     install()
     assert capsys.readouterr().out == "nothing to change\n"
     install({OVERRIDE: "[Service]\nLimitNOFILE=900\n"})
-    assert capsys.readouterr().out.splitlines()[:-1] == [f"wrote   {root / DROP_IN}"]
+    assert capsys.readouterr().out.splitlines()[:-2] == [f"wrote   {root / DROP_IN}"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,192 @@
+"""The deb and the rpm of `make dist`, installed in scratch roots and in the guest."""
+
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from ib_acme.cli import SUBCOMMANDS
+from ibacm import __version__
+from ibacm.service.install import install_files
+from ibacm.service.shipped import SHIPPED
+from ibacm.service.units import Programs
+from tests.packaging.roots import LIBRARY, SYSTEM_PATH, do_the_main_job, run, scratch_root
+
+pytestmark = pytest.mark.timeout(2000)
+
+SITE = {
+    "/etc/rdma/ibacm_opts.cfg": "retries 7\n",
+    "/etc/rdma/ibacm_addr.cfg": "node1 mlx5_0 1 default\n",
+    "/etc/logrotate.d/ibacm": "/var/log/ibacm.log {\n    missingok\n}\n",
+    "/etc/systemd/system/ibacm.service.d/override.conf": "[Service]\nNice=-5\n",
+}
+# rpmlint's errors that are meant.
+ACCEPTED = {
+    "no-signature",  # a site signs with its own key
+    "explicit-lib-dependency",  # libibverbs, which is loaded through ctypes
+    "no-changelogname-tag",  # an entry needs a person's address
+    "non-executable-script",  # first lines of the bundled libraries, which stay unchanged
+    "incoherent-logrotate-file",  # named for the daemon, not for the package
+    "logrotate-log-dir-not-packaged",  # /var/log
+    "missing-dependency-to-logrotate",  # it is recommended
+}
+
+
+@pytest.fixture
+def root():
+    """This machine, which has the C package, with a site's configuration."""
+    with scratch_root() as root:
+        root.write(SITE)
+        yield root
+
+
+def site_files(root):
+    return {name: (root / name).read_text() for name in SITE}
+
+
+def enabled(root):
+    return root.run("systemctl", "is-enabled", "ibacm.service", "ibacm.socket", check=False).split()
+
+
+def test_the_deb_and_the_rpm_hold_the_same_files(packages, unpacked):
+    files = {
+        f"/{path.relative_to(unpacked)}" for path in unpacked.glob("[eu]*/**/*") if path.is_file()
+    }
+    listing = run("rpm", "-qp", "--qf", "[%{FILEMODES:perms} %{FILENAMES}\n]", packages["rpm"])
+    assert set(re.findall(r"(?m)^-\S+ (.*)", listing)) == {*files, "/etc/rdma/ibacm_opts.cfg"}
+    wanted = [*SHIPPED.glob("man/*"), *SHIPPED.glob("*/*.yml"), *SHIPPED.glob("*/*.json")]
+    shared = {Path(name).name.removesuffix(".gz") for name in files if "/usr/share/" in name}
+    assert {path.name for path in wanted} <= shared
+
+
+@pytest.mark.parametrize("python", ["3.9", "3.11", "3.14"])
+def test_the_bundle_meets_every_requirement_and_has_the_licences(unpacked, python):
+    found = metadata.distributions(path=[f"{unpacked}{LIBRARY}"])
+    bundle = {canonicalize_name(each.name): each for each in found}
+    environment = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+    for name, library in bundle.items():
+        for needed in map(Requirement, library.requires or ()):
+            if needed.name != "PyYAML" and (
+                not needed.marker or needed.marker.evaluate(environment)
+            ):
+                assert bundle[canonicalize_name(needed.name)].version in needed.specifier
+        licences = unpacked / "usr/share/doc/ibacm-python/licenses" / library.name
+        assert name == "ibacm" or any(licences.iterdir())
+    assert not list(unpacked.rglob("*.so"))
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("acme ", {*SUBCOMMANDS, "-d", "--json"}),
+        ("ib_acme --wa", {"--watch"}),
+        ("acme cache ", {"list", "flush", "warm"}),
+        ("acme -S /x cache warm -", {"-s", "--timeout"}),
+        ("ibacm --s", {"--systemd", "--simulate"}),
+        ("ibacm -O ", set()),
+    ],
+)
+def test_completion(unpacked, line, offered):
+    program, *_, word = words = line.split(" ")
+    script = f"""
+        source {unpacked}/usr/share/bash-completion/completions/{program}
+        COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+        $(complete -p {program} | grep -o ' _[a-z]*') {program} '{word}' '{words[-2]}'
+        echo "${{COMPREPLY[@]}}"
+    """
+    found = set(run("bash", "-c", script, "bash", *words).split())
+    assert found >= offered and bool(found) == bool(offered)
+    assert all(each.startswith(word) for each in found)
+
+
+def test_the_deb_replaces_the_c_package_does_the_job_and_goes_back(
+    packages, next_deb, root, make_lab
+):
+    root.run("systemctl", "enable", "ibacm.service")
+    root.install_offline(packages["deb"])
+    root.run("dpkg", "--purge", "ibacm")
+    assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
+    assert (root / f"{LIBRARY}/trio/__pycache__").is_dir()
+    assert root.run("systemd-analyze", "verify", "ibacm.service", "ibacm.socket") == ""
+    assert "has installed these files" in root.run("ibacm", "--install-files", "/", check=False)
+
+    lab = make_lab("--hosts", "2")
+    enter = root.enter_on_host(lab)
+    do_the_main_job(lab, enter)
+
+    # An image that is being built may see its host's /run, with a daemon and systemd.
+    def start_time():
+        return json.loads(lab.run("host1", *enter, "acme", "status", "-j").stdout)["start_time"]
+
+    before = start_time()
+    lab.path("host1", "run/systemd/system").mkdir(parents=True)
+    root.write({"/usr/local/bin/systemctl": '#!/bin/sh\necho "$@" >>/calls\n', "/calls": ""})
+    (root / "/usr/local/bin/systemctl").chmod(0o755)
+    (root / "/usr/sbin/policy-rc.d").unlink(missing_ok=True)
+    lab.run("host1", *enter, "dpkg", "--install", root.copy_in(next_deb))
+    assert (start_time(), (root / "/calls").read_text()) == (before, "")
+    (root / "/usr/local/bin/systemctl").unlink()
+    lab("stop", "host1")
+
+    root.run("apt-get", "install", "-y", "ibacm")
+    assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
+    root.run("dpkg", "--purge", "ibacm-python")
+    assert enabled(root) == ["enabled", "enabled"]
+    assert (root / "/usr/sbin/ibacm").read_bytes() == Path("/usr/sbin/ibacm").read_bytes()
+    assert not (root / LIBRARY).exists()
+
+
+@pytest.mark.parametrize("with_c", [True, False])
+def test_the_deb_takes_over_from_install_files(packages, root, with_c):
+    root.write({"/etc/logrotate.d/rdma": SITE["/etc/logrotate.d/ibacm"]})
+    (root / "/etc/logrotate.d/ibacm").unlink()
+    if not with_c:
+        root.run("dpkg", "--purge", "ibacm")
+    install_files(str(root.folder), Programs(Path("/opt/bin/ibacm"), Path("/opt/bin/acme")))
+    root.run("systemctl", "disable" if with_c else "enable", "ibacm.service")
+    before = enabled(root)
+    assert root.run("grep", "-rl", "/opt/bin/ibacm", "/etc/systemd", "/usr/local/lib", check=False)
+
+    root.run("dpkg", "--install", root.copy_in(packages["deb"]))
+    assert root.run("systemd-analyze", "verify", "ibacm.service", "ibacm.socket") == ""
+    units = root.run("systemd-analyze", "cat-config", "systemd/system/ibacm.service")
+    assert re.findall(r"(?m)^ExecStart=(\S*)", units) == ["/usr/sbin/ibacm"]
+    assert enabled(root) == before
+    assert root.run("find", "/etc/systemd", "-name", "ibacm*", "-xtype", "l") == ""
+    assert root.run("man", "-w", "ibacm") == "/usr/share/man/man8/ibacm.8.gz\n"
+    root.run("logrotate", "--debug", "/etc/logrotate.d/ibacm", "/etc/logrotate.d/rdma")
+
+
+def test_the_rpm_passes_rpmlint(packages):
+    report = run("rpmlint", packages["rpm"], check=False, env={"PATH": SYSTEM_PATH})
+    assert "1 packages and 0 specfiles checked" in report
+    assert set(re.findall(r": E: (\S+)", report)) <= ACCEPTED
+
+
+def test_the_rpm_replaces_the_c_package_and_does_the_job(packages, c_rpm, root, make_lab):
+    rpm = "rpm", "--nodeps"  # Debian's packages are not in its database
+    root.run(*rpm, "--install", root.copy_in(c_rpm))
+    root.run("systemctl", "enable", "ibacm.service")
+    root.run(*rpm, "--upgrade", root.copy_in(packages["rpm"]))
+    assert root.run("rpm", "--query", "--all") == f"ibacm-python-{__version__}-1.noarch\n"
+    assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
+    assert (root / f"{LIBRARY}/trio/__pycache__").is_dir()
+    lab = make_lab("--hosts", "2")
+    do_the_main_job(lab, root.enter_on_host(lab))
+
+    # RHEL 8 and SLES 15 have Python 3.6 as python3, and a later one beside it.
+    old = "import runpy, sys; sys.version_info = 3, 6; del sys.argv[0]; runpy.run_path(sys.argv[0])"
+    command = "python3", "-c", old, "/usr/sbin/ibacm", "--version"
+    assert root.run(*command) == f"ibacm {__version__}\n"
+
+    root.run(*rpm, "--erase", "ibacm-python")
+    assert (root / "/etc/rdma/ibacm_opts.cfg").read_text() == SITE["/etc/rdma/ibacm_opts.cfg"]
+    assert not (root / LIBRARY).exists()
+
+
+def test_under_systemd_an_upgrade_keeps_a_client_and_c_can_come_back(in_the_guest):
+    in_the_guest("upgrade_and_go_back")
