@@ -70,7 +70,8 @@ remove_byte_code() {
 # `acme restart` leaves the old daemon alone unless the new one can take over its clients.
 restart_keeping_clients() {
     /usr/bin/acme restart ||
-        say "the old daemon still runs, since stopping it would kill the jobs that are connected." \
+        say "the old daemon still runs, for the reason above." \
+            "If it is the C daemon or 0.1.0, stopping it kills the jobs that are connected." \
             "On a drained node, run: systemctl restart ibacm"
 }
 

@@ -13,6 +13,8 @@ BuildArch: noarch
 AutoReqProv: no
 Requires: /usr/bin/python3
 Requires: python(abi) >= 3.9
+# On SUSE the base package lacks the sqlite3 module.
+Requires: (python311 if python311-base)
 Requires: libibverbs
 Requires(post): /usr/bin/python3 coreutils grep sed
 Requires(preun): findutils
