@@ -5,19 +5,25 @@ import select
 import subprocess
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().with_name("job.c")
-PROGRAM = SOURCE.parents[1] / "build/job"
+TESTS = Path(__file__).resolve().parent
 PATIENCE = 120
 
 
-def build():
-    """The program's path."""
-    if not PROGRAM.exists() or PROGRAM.stat().st_mtime < SOURCE.stat().st_mtime:
-        PROGRAM.parent.mkdir(exist_ok=True)
-        fresh = PROGRAM.with_suffix(f".{os.getpid()}")  # several tests may build at once
-        subprocess.run(["cc", "-o", fresh, SOURCE, "-lrdmacm"], check=True)
-        fresh.replace(PROGRAM)
-    return str(PROGRAM)
+def build(source="job.c", *flags):
+    """The path of the program or library."""
+    source = TESTS / source
+    built = TESTS.parent / "build" / source.stem
+    if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
+        built.parent.mkdir(exist_ok=True)
+        fresh = built.with_suffix(f".{os.getpid()}")  # several tests may build at once
+        subprocess.run(["cc", "-o", fresh, source, *(flags or ["-lrdmacm"])], check=True)
+        fresh.replace(built)
+    return str(built)
+
+
+def build_down_port():
+    """To preload into the C daemon, which would exit in the guest for want of an adapter."""
+    return build("down_port.c", "-shared", "-fPIC", "-Wl,--no-as-needed", "-libverbs")
 
 
 class Job:

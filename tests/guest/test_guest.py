@@ -36,6 +36,7 @@ def results(request, tmp_path_factory):
         if item.path == request.path
     ]
     job.build()  # here, where the compiler is fast
+    job.build_down_port()
     report = tmp_path_factory.mktemp("guest") / "junit.xml"
     guest = [HERE / "guest", "-t", str(GUEST_SECONDS), "-w", report.parent]
     guest += ["-e", "IN_IBACM_GUEST=1", "-e", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from ibacm import __version__
+from tests.job import build_down_port
 from tests.lab.conftest import make_lab  # noqa: F401
 from tests.packaging.roots import LIBRARY, PROJECT, SYSTEM_PATH, run
 
@@ -72,9 +73,7 @@ def in_the_guest(packages, unpacked, next_deb, c_rpm, tmp_path):
     files = {"ours.deb": packages["deb"], "ours.rpm": packages["rpm"]}
     for name, file in {**files, "next.deb": next_deb, "c.rpm": c_rpm}.items():
         shutil.copy(file, tmp_path / name)
-    libraries = "-Wl,--no-as-needed", "-libverbs"
-    source = Path(__file__).with_name("down_port.c")
-    run("cc", "-shared", "-fPIC", "-o", tmp_path / "down_port.so", source, *libraries)
+    shutil.copy(build_down_port(), tmp_path / "down_port.so")
     # Compiled here, since the emulated machine would take a minute for it.
     tree = shutil.copytree(unpacked, tmp_path / "tree")
     run("/usr/bin/python3", "-m", "compileall", "-q", f"{tree}{LIBRARY}")

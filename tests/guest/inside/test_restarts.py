@@ -18,7 +18,7 @@ from libacm.path import PathRecord
 from tests.guest import dummy_ib
 from tests.guest.inside.system import PATIENCE, listeners
 from tests.guest.inside.test_systemd import PACKAGED, SITE, systemctl  # noqa: F401
-from tests.job import Job
+from tests.job import Job, build_down_port
 from tests.lab.driver import OUR_ACME, OUR_IBACM, PROJECT
 from tests.messages import PERF_QUERY, connect, exchange, message
 from tests.waiting import wait_for
@@ -111,6 +111,8 @@ def test_a_job_outlives_restarts_and_crashes_until_the_node_goes_back_to_c(
 
         for name in UNITS:
             shutil.copy(f"/{PACKAGED}/{name}", root / PACKAGED)
+        preload = f"[Service]\nEnvironment=LD_PRELOAD={build_down_port()}\n"
+        (root / SITE / "ibacm.service.d/preload.conf").write_text(preload)
         assert systemctl("daemon-reload").returncode == 0
         assert systemctl("restart", "ibacm.service").returncode == 0
         assert job.ask("192.0.2.9") == -signal.SIGPIPE
