@@ -35,6 +35,7 @@ protect_old_daemon_from_watchdog() {
 # What `ibacm --install-files` wrote would hide the package's units and man pages.
 remove_installed_files() {
     for file in /etc/systemd/system/ibacm.service.d/zz-python-ibacm.conf \
+        /etc/systemd/system/ibacm.socket.d/00-python-ibacm.conf \
         /usr/local/lib/systemd/system/ibacm.service /usr/local/lib/systemd/system/ibacm.socket \
         /usr/local/share/man/man[158]/*acm*; do
         if [ -f "$file" ] && head -n 1 "$file" | grep -q 'Written by .ibacm --install-files'; then

@@ -70,7 +70,12 @@ class _Installer:
 
     def put_units(self, programs: Programs) -> None:
         template = shipped_text(f"systemd/{units.SERVICE}")
-        self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
+        socket = self._put_unit("ibacm.socket", shipped_text("systemd/ibacm.socket"))
+        drop_in = f"etc/systemd/system/ibacm.socket.d/{units.SOCKET_DROP_IN}"
+        if text := units.socket_drop_in(socket):
+            self._put(drop_in, text)
+        else:
+            self._remove(drop_in)
         service = self._put_unit(units.SERVICE, units.name_programs(template, programs))
         overrides = units.site_drop_ins(self._root)
         self.carried = units.carry_over([service, *overrides])

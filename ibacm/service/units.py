@@ -15,6 +15,8 @@ SERVICE = "ibacm.service"
 MARK = "Written by `ibacm --install-files`"
 # Drop-ins apply in the order of their names, and ours must follow a site's override.conf.
 DROP_IN = "zz-python-ibacm.conf"
+# This one empties the list of sockets, so it must precede the site's.
+SOCKET_DROP_IN = "00-python-ibacm.conf"
 
 _FOLDERS = (  # in systemd's order of precedence
     "etc/systemd/system",
@@ -27,7 +29,6 @@ _DROP_IN_HEADER = f"""\
 # {MARK}, which may replace it.
 # To go back to the C daemon, delete this file and run `systemctl daemon-reload`.
 
-[Service]
 """
 
 
@@ -70,15 +71,24 @@ def drop_in(template: str, programs: Programs, existing: list[Path]) -> str:
     """Run our program with the arguments that `existing` give, and add what they leave unset."""
     old = carry_over(existing)
     command = f"{_quote(programs.ibacm, old.prefixes)} {old.arguments}".rstrip()
-    lines = ["ExecStart=", f"ExecStart={command}", "ExecReload="]
+    lines = ["[Service]", "ExecStart=", f"ExecStart={command}", "ExecReload="]
     # Type must suit the old arguments, so it is never changed.
     taken = {key for key, _ in _settings_in(existing)} - {"ExecReload"} | {"ExecStart", "Type"}
-    ours = _service_settings(name_programs(template, programs))
+    ours = _settings(name_programs(template, programs))
     lines += [f"{key}={value}" for key, value in ours if key not in taken]
     if taken & _SITE_COMMANDS and not taken & {"User", "PermissionsStartOnly"}:
         # The site's commands stay outside our sandbox, where a modprobe would fail the start.
         lines.append("PermissionsStartOnly=yes")
     return _DROP_IN_HEADER + "".join(f"{line}\n" for line in lines)
+
+
+def socket_drop_in(unit: Path) -> str | None:
+    """Leave the kernel's socket to the daemon: SELinux lets systemd make it only for the C one."""
+    sockets = [each for each in _settings_in([unit], "[Socket]") if each[0].startswith("Listen")]
+    kept = [f"{key}={value}\n" for key, value in sockets if key != "ListenNetlink"]
+    if len(kept) in (0, len(sockets)):
+        return None
+    return _DROP_IN_HEADER + "[Socket]\nListenNetlink=\n" + "".join(kept)
 
 
 def set_command(files: list[Path]) -> str | None:
@@ -90,19 +100,19 @@ def carry_over(files: list[Path]) -> CarriedOver:
     return daemon_arguments(set_command(files) or "")
 
 
-def _settings_in(files: list[Path]) -> Iterator[tuple[str, str]]:
+def _settings_in(files: list[Path], wanted: str = "[Service]") -> Iterator[tuple[str, str]]:
     for path in files:
-        yield from _service_settings(path.read_text(encoding="utf-8-sig", errors="surrogateescape"))
+        yield from _settings(path.read_text(encoding="utf-8-sig", errors="surrogateescape"), wanted)
 
 
-def _service_settings(text: str) -> Iterator[tuple[str, str]]:
+def _settings(text: str, wanted: str = "[Service]") -> Iterator[tuple[str, str]]:
     section = ""
     # A comment may stand within a continued line, and cannot itself be continued.
     text = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)
     for line in map(str.strip, text.replace("\\\n", " ").split("\n")):
         if line.startswith("["):
             section = line
-        elif section == "[Service]" and "=" in line:
+        elif section == wanted and "=" in line:
             key, _, value = line.partition("=")
             yield key.strip(), value.strip()
 

@@ -84,6 +84,8 @@ def test_the_service_starts_reloads_and_stops_in_its_sandbox(root, systemctl):
     with libacm.connect("/run/ibacm.sock", PATIENCE) as client:
         status = daemons_status()
         assert (status["CapEff"], status["Seccomp"]) == ("0000000000007000", "2")
+        sockets = systemctl("show", "-P", "Listen", "ibacm.socket").stdout
+        assert sockets == "/run/ibacm-unix.sock (Stream)\n"
 
         options.write_text(f"log_file {log}\nretries 7\n")
         assert systemctl("reload", "ibacm.service").returncode == 0

@@ -96,6 +96,15 @@ def test_packaged_units_get_one_drop_in(install, root, programs):
     verify(root, "etc/systemd/system", "lib/systemd/system")
 
 
+def test_systemd_is_not_left_to_make_the_kernels_socket(install, root):
+    unit, ours = "lib/systemd/system/ibacm.socket", "etc/systemd/system/ibacm.socket.d"
+    files = install({**PACKAGED, unit: f"{PACKAGED[unit]}ListenNetlink=rdma 4\n"})
+    drop_in = files[f"{ours}/00-python-ibacm.conf"]
+    assert drop_in.endswith("[Socket]\nListenNetlink=\nListenStream=/run/ibacm-unix.sock\n")
+    verify(root, "etc/systemd/system", "lib/systemd/system")
+    assert not any(name.startswith(ours) for name in install(PACKAGED))
+
+
 @pytest.mark.parametrize("packaged", [PACKAGED, {}])
 def test_a_sites_override_keeps_its_arguments_and_settings(install, programs, packaged):
     override = (
