@@ -78,6 +78,7 @@ async def serve_kernel(
         service.handle(service.waiting.pop(key))
     while True:
         await trio.lowlevel.wait_readable(sock)
+        await trio.lowlevel.checkpoint_if_cancelled()  # what is unread goes to the next process
         batch = netlink.pending(sock)
         if batch.overrun:
             log.warning("some of the kernel's path requests were lost; it asks the SA for those")

@@ -72,6 +72,7 @@ class Server:
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
         """Serve until cancelled or `hand_over`. With a `handover`, the clients are left open."""
+        await trio.lowlevel.checkpoint_if_cancelled()  # too late for `hand_over`, so take no client
         main = self._lanes[Lane.MAIN] = select.epoll()
         self._handover = handover
         self._inbox = handover.journal.inbox if handover else Inbox()

@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import socket
 import types
 
 import attrs
 import pytest
+import trio
 
 from ibacm.host import InterfaceAddress
 from ibacm.kernel import ipoib, local_service, ls_messages, netlink
@@ -159,3 +161,16 @@ def test_a_kernel_without_rdma_is_no_warning(monkeypatch, caplog):
     assert [(each.levelname, "no RDMA netlink" in each.message) for each in caplog.records] == [
         ("INFO", True)
     ]
+
+
+async def test_a_request_that_comes_with_the_stop_is_left_for_the_next_process(rig, monkeypatch):
+    async def readable_as_it_stops(_):
+        scope.cancel()
+
+    monkeypatch.setattr(trio.lowlevel, "wait_readable", readable_as_it_stops)
+    monkeypatch.setattr(local_service, "_check_that_replies_count", lambda: None)
+    monkeypatch.setattr(netlink, "set_membership", lambda *_: None)
+    monkeypatch.setattr(netlink, "pending", lambda _: pytest.fail("the request was read"))
+    with socket.socket(socket.AF_UNIX) as sock, trio.CancelScope() as scope:
+        await local_service.serve_kernel(sock, rig, None, LOG)
+    assert scope.cancelled_caught
