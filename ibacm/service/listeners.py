@@ -232,18 +232,14 @@ class Listeners:
         self._cleanup.callback(remove)
 
 
-def refuse_if_served(ask_clients_socket: bool, folder: Path = RUN_FOLDER) -> None:
-    """Raises `ServiceError` if a daemon is listening, whether or not it has a lock file."""
-    for name in [CONTROL_SOCKET, _SOCKET] if ask_clients_socket else [CONTROL_SOCKET]:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-            if probe.connect_ex(str(folder / name)):
-                continue
-            pid, _ = credentials(probe)
-            # systemd's socket listens without a daemon too, in its own name or in the last one's.
-            if name == CONTROL_SOCKET or _program_name(pid) == "ibacm":
-                raise ServiceError(
-                    f"another ibacm (PID {pid}) is serving on {folder / name}; stop it first"
-                )
+def refuse_if_served(folder: Path = RUN_FOLDER) -> None:
+    """Raises `ServiceError` if a daemon is running, whether or not it has a lock file."""
+    # Not the clients' socket: if that is systemd's, a connection would start the service.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        is_ours = not probe.connect_ex(str(folder / CONTROL_SOCKET))
+        pid = credentials(probe)[0] if is_ours else _c_daemon(folder)
+    if pid is not None:
+        raise ServiceError(f"another ibacm (PID {pid}) is serving; stop it first")
 
 
 def check_tcp_port(port: int) -> None:
@@ -252,11 +248,17 @@ def check_tcp_port(port: int) -> None:
         socket.create_server((_TCP_ADDRESSES["loop"][0], port)).close()
 
 
-def _program_name(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-    except OSError:
-        return ""
+def _c_daemon(folder: Path) -> int | None:
+    """The PID of one that root runs with the same /run as ours."""
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            if (
+                os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)").endswith("/ibacm")
+                and b"\nUid:\t0\t" in Path(f"/proc/{pid}/status").read_bytes()
+                and folder.samefile(f"/proc/{pid}/root{folder}")
+            ):
+                return int(pid)
+    return None
 
 
 def _retire(listener: socket.socket, queued: list[int] | None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import functools
 import importlib
 import json
 import logging
@@ -113,8 +112,7 @@ def _lock(path: str, inherited: Descriptors) -> tuple[int, ServiceError | None]:
             return move_lock(held, path), None
         except ServiceError as error:
             return held, error
-    has_listener = bool(inherited[Role.UNIT] or inherited[Role.LISTENER])
-    return take_lock(path, functools.partial(refuse_if_served, not has_listener)), None
+    return take_lock(path, refuse_if_served), None
 
 
 def _logged_failure(error: Exception, log: logging.Logger) -> ServiceError:

@@ -279,7 +279,7 @@ def test_a_second_daemon_refuses_although_the_pid_file_is_gone(lab, first):
     lab.path("host1", "run/ibacm.pid").unlink()
     result = lab.run("host1", OUR_IBACM, check=False)
     assert result.returncode == 1
-    assert result.stdout.startswith(f"ibacm: another ibacm (PID {pid}) is serving on /run/ibacm-")
+    assert result.stdout == f"ibacm: another ibacm (PID {pid}) is serving; stop it first\n"
     with job_on_host1(lab) as job:
         assert job.ask(HOST2) == lid_of("host2")
     if first == "ours":

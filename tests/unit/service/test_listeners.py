@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ import pytest
 from ibacm.config.options import Options
 from ibacm.service import descriptors, systemd
 from ibacm.service.errors import ServiceError
-from ibacm.service.listeners import Listeners
+from ibacm.service.listeners import Listeners, refuse_if_served
 
 LOG = logging.getLogger("test")
 
@@ -60,6 +61,12 @@ def test_clients_get_through_after_a_daemon_that_ran_beside_systemds_socket(run,
         client.connect(str(run / "ibacm.sock"))
         assert (sockets == [systemds]) == (ending == "never ran")
         assert ("has lost its file" in caplog.text) == (ending != "never ran")
+
+
+def test_looking_for_another_daemon_does_not_have_systemd_start_one(run):
+    with socket.create_server(str(run / "ibacm-unix.sock"), family=socket.AF_UNIX) as systemds:
+        refuse_if_served(run)
+        assert not select.select([systemds], [], [], 0)[0]
 
 
 def test_sockets_meant_for_another_process_are_left_alone(monkeypatch):
