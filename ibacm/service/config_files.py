@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import attrs
 
 from ibacm.config.load import Config, load_config, obstacle_to_writing
@@ -33,6 +35,11 @@ class ConfigFiles:
             options = attrs.evolve(config.options, log_file=running.options.log_file)
             return attrs.evolve(config, options=options)
         return config
+
+    def gone(self, running: Config) -> list[str]:
+        return [
+            path for path in self._paths() if path in running.files and not os.path.exists(path)
+        ]
 
     def _named(self) -> list[str]:
         return [path for path in (self.options, self.addresses) if path]

@@ -242,10 +242,13 @@ def refuse_if_served(folder: Path = RUN_FOLDER) -> None:
         raise ServiceError(f"another ibacm (PID {pid}) is serving; stop it first")
 
 
-def check_tcp_port(port: int) -> None:
-    """Raises `ServiceError` if the port is taken."""
-    with trying_to(f"listen on TCP port {port}"):
-        socket.create_server((_TCP_ADDRESSES["loop"][0], port)).close()
+def check_tcp_port(host: str, port: int) -> None:
+    """Raises `ServiceError` if the port is taken, or the host is not this one."""
+    with trying_to(f"listen on TCP port {port} of {host}"):
+        family, *_, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
 
 
 def _c_daemon(folder: Path) -> int | None:
@@ -255,7 +258,7 @@ def _c_daemon(folder: Path) -> int | None:
             if (
                 os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)").endswith("/ibacm")
                 and b"\nUid:\t0\t" in Path(f"/proc/{pid}/status").read_bytes()
-                and folder.samefile(f"/proc/{pid}/root{folder}")
+                and folder.samefile(f"/proc/{pid}/root{RUN_FOLDER}")
             ):
                 return int(pid)
     return None

@@ -67,7 +67,8 @@ def dry_run(launch: Launch) -> str:
     trio.run(build_daemon)
     leave_hosts(config)
     port = None if options.server_mode == "unix" else options.server_port
-    return json.dumps(attrs.asdict(Outcome(__version__, list(map(str, config.problems)), port)))
+    outcome = Outcome(__version__, list(map(str, config.problems)), port, options.metrics_listen)
+    return json.dumps(attrs.asdict(outcome))
 
 
 def _open_fabric(config: Config) -> Fabric:

@@ -34,7 +34,7 @@ from .listeners import check_tcp_port
 from .logs import NOTICE, DaemonLog
 from .sockets import NodeSockets
 from .systemd import Systemd
-from .trial import try_installed_program
+from .trial import Outcome, try_installed_program
 
 _REPLY_SECONDS = 0.05  # for the reply to `acme restart` to be written
 
@@ -213,8 +213,6 @@ class Service:
 
     async def _restart(self, daemon: Daemon) -> Document:
         """Replies just before the restart. Raises `Refusal`."""
-        tcp = [sock for sock in self._sockets.clients if sock.family != socket.AF_UNIX]
-        ports = {sock.getsockname()[1] for sock in [*tcp, *self._sockets.metrics]}
         async with self._changing:
             with ExitStack() as on_failure:
                 try:
@@ -222,16 +220,31 @@ class Service:
                         hosts = memory_file("ibacm-hosts", b"")
                     on_failure.callback(os.close, hosts)
                     outcome = await try_installed_program(self._launch, hosts)
-                    port = None if self._launch.under_systemd else outcome.tcp_port
-                    if port and port not in ports:
-                        check_tcp_port(port)
+                    # In a thread: it looks up a name, and files.
+                    problems = await trio.to_thread.run_sync(
+                        self._check_change, outcome, daemon.context.config, abandon_on_cancel=True
+                    )
                 except ServiceError as error:
                     daemon.context.report(f"not restarted: {error}")
                     raise Refusal(Code.FAILED, f"{error}; the running daemon goes on") from None
                 on_failure.pop_all()
         self._parsed_hosts.append(hosts)
         self._restart_due.set()
-        return {"version": outcome.version, "problems": outcome.problems}
+        return {"version": outcome.version, "problems": problems + outcome.problems}
+
+    def _check_change(self, outcome: Outcome, running: Config) -> list[str]:
+        """The warnings that depend on what this daemon holds. Raises `ServiceError`."""
+        tcp = [sock for sock in self._sockets.clients if sock.family != socket.AF_UNIX]
+        ours = {sock.getsockname()[1] for sock in [*tcp, *self._sockets.metrics]}
+        if outcome.tcp_port and outcome.tcp_port not in ours and not self._launch.under_systemd:
+            check_tcp_port("127.0.0.1", outcome.tcp_port)
+        problems = [f"{path} is gone, so the defaults apply" for path in self._files.gone(running)]
+        if outcome.metrics_listen and outcome.metrics_listen[1] not in ours:
+            try:
+                check_tcp_port(*outcome.metrics_listen)
+            except ServiceError as error:  # as at any start, jobs are served without metrics
+                problems.append(f"metrics_listen: {error}")
+        return problems
 
     async def _reload(self, daemon: Daemon) -> Reloaded:
         log = self._log.logger

@@ -30,6 +30,7 @@ class Outcome:
     version: str
     problems: list[str]
     tcp_port: int | None  # where it would listen without systemd
+    metrics_listen: tuple[str, int] | None
 
 
 def leave_hosts(config: Config) -> None:

@@ -146,9 +146,15 @@ def test_acme_restart_runs_the_installed_program_only_if_it_starts(lab):
         assert acme(lab, "restart", wrapper=NOBODY).returncode == 4
 
         lab.path("host1", "etc/hosts").write_text(f"192.0.2.77 {gid_of('host3')}\n")
-        lab.configure("host1", "addr_preload acm_hosts\naddr_data_file /etc/rdma/hosts\n")
+        options = "addr_preload acm_hosts\naddr_data_file /etc/rdma/hosts\n"
+        lab.configure("host1", f"{options}metrics_listen 127.0.0.1:7300\n")
+        lab.path("host1", "etc/ibacm_addr.cfg").unlink()
         result = acme_json(lab, "restart")
         assert (result["version"], result["restarts"]) == ("9.9", 1)
+        assert result["problems"] == [
+            "/etc/rdma/ibacm_addr.cfg is gone, so the defaults apply",
+            "metrics_listen: cannot listen on TCP port 7300 of 127.0.0.1: Address already in use",
+        ]
         assert job.ask("192.0.2.77") == lid_of("host3")
 
 
