@@ -9,8 +9,8 @@ from pathlib import Path
 
 import attrs
 import pytest
-from ib_acme import cli as acme
 
+from ib_acme import cli as acme
 from ibacm import cli as ibacm
 from ibacm.config.options import Options
 from ibacm.daemon import RELOADABLE
