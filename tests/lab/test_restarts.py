@@ -20,7 +20,9 @@ from tests.messages import connect, exchange, lookup, path, resolve
 from tests.waiting import wait_for
 
 HOST2, HOST3 = "192.0.2.2", "192.0.2.3"
-PATIENT = "timeout 20000\nretries 5\n"  # a lookup waits for as long as the test needs it to
+# A lookup waits for as long as the test needs it to. Its tries are short, since a C peer that has
+# only overheard us sends its first answer to the queue pair that we had before the restart.
+PATIENT = "timeout 200\nretries 100\n"
 
 
 @pytest.fixture(scope="module")
