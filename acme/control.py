@@ -254,5 +254,5 @@ def _result_of(reply: Document) -> Document:
     if reply["error"] == Code.NOT_PERMITTED.value:
         raise Failure(message, Exit.NOT_PERMITTED)
     if reply["error"] == Code.BAD_REQUEST.value:
-        raise TooOld(f"{message}; it is probably older than this acme, so restart it")
+        raise TooOld(f"{message}; it is probably older than this acme, so run `acme restart`")
     raise Failure(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from ibacm.admin.protocol import Command
 from libacm.addresses import printable
@@ -44,4 +45,5 @@ def _reload(control: Control, arguments: argparse.Namespace) -> int:
         print("now in force:", printable(", ".join(result["changed"])))
     if result["needs_restart"]:
         print(paint("needs a restart:", "yellow"), printable(", ".join(result["needs_restart"])))
+        print("`acme restart` keeps running jobs connected", file=sys.stderr)
     return 0

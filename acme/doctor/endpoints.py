@@ -93,8 +93,8 @@ def check_rights(status: AnyStatus) -> Finding:
 def lacks_net_raw(who: str) -> Broken:
     return Broken(
         f"{who} lacks CAP_NET_RAW, which ibacm needs to ask peers and to answer them",
-        "start the daemon as root with that capability, as `systemctl restart ibacm` does;"
-        " in a container, add --cap-add NET_RAW",
+        "drain the node, and start the daemon as root with that capability, as the shipped unit"
+        " does; in a container, add --cap-add NET_RAW",
     )
 
 

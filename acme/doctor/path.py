@@ -22,6 +22,7 @@ from .sa import DENIED, TIMED_OUT, ask_sa, path_between, silent_sa
 
 CHECKS = "address", "route", "cached path"
 
+_FLUSH_THERE = "`acme cache flush` there; if it runs the C daemon, drain it and restart that"
 _PRELOADED = "preloaded"
 _WITHOUT_PEER = _PRELOADED, "neighbour table"  # origins of addresses that no daemon need confirm
 
@@ -121,7 +122,7 @@ class _PathCheck:
         if self._is_wrong(gid):
             raise Broken(
                 f"{address} is at {self._gid}, but {HERE} has it at {gid}",
-                "correct the hosts file, if it has one, and flush its cache or restart its ibacm",
+                f"correct the hosts file, if it has one, and {_FLUSH_THERE}",
                 "address moved",
             )
 
@@ -155,7 +156,7 @@ class _PathCheck:
         found = differences(cached, current, endpoint.lmc, from_group=origin == "group")
         if not found:
             return Finding("agrees with the SA's")
-        fix = "restart its ibacm, or flush its cache" if is_legacy else "that is corrected now"
+        fix = _FLUSH_THERE if is_legacy else "that is corrected now"
         if origin == _PRELOADED:
             fix = "renew the route file (route_data_file) from the SM and `acme reload`"
         raise Broken(f"the cached path to {PEER} has {', and '.join(found)}", fix, "wrong path")

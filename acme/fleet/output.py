@@ -9,8 +9,9 @@ from .polling import Sample
 from .remote import is_refused
 
 OPEN_TCP = (
-    "put `server_mode open` in /etc/rdma/ibacm_opts.cfg and restart ibacm; under systemd, add a "
-    "socket drop-in instead (`ListenStream=6125`; `ibacm --install-files` ships one as tcp.conf)"
+    "put `server_mode open` in /etc/rdma/ibacm_opts.cfg and run `acme restart` (drain a node to "
+    "restart the C daemon or 0.1.0); under systemd, add a socket drop-in instead "
+    "(`ListenStream=6125`; `ibacm --install-files` ships one as tcp.conf)"
 )
 
 

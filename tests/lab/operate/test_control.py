@@ -41,6 +41,7 @@ def test_a_reload_reads_all_four_files_and_keeps_clients_and_entries(lab):
         assert result.returncode == 0
         assert re.match(r"warning: /etc/rdma/ibacm_opts.cfg:\d+: timeout cannot be", result.stdout)
         assert result.stdout.endswith("needs a restart: min_mtu 1024\n")
+        assert "`acme restart`" in result.stderr
         expected = {"host2": "READY", "alias": "READY", "listed": "ADDR_RESOLVED", "12": "READY"}
         assert states(lab).items() >= expected.items()
         assert acme_json(lab, "status")["clients"] == 1
