@@ -12,20 +12,28 @@ SIZE = 32
 
 @attrs.define
 class Sample:
-    members: set[bytes] = attrs.Factory(set)  # GIDs
-    agreed: int = 0
+    members: set[bytes] = attrs.Factory(set)  # GIDs whose checks are under way or have agreed
+    agreed: set[bytes] = attrs.Factory(set)
     has_failed: bool = False  # the SA has disagreed with the table
 
-    def admits(self, gid: bytes) -> bool:
+    def needs(self, gid: bytes) -> bool:
         """Whether the route to this port is one that must be checked."""
+        return self.has_failed or len(self.members) < SIZE or gid in self.members
+
+    def begin_check(self, gid: bytes) -> None:
         if len(self.members) < SIZE:
             self.members.add(gid)
-        return self.has_failed or gid in self.members
 
     def record(self, gid: bytes, agrees: bool) -> None:
-        self.agreed += agrees and gid in self.members
+        if agrees and gid in self.members:
+            self.agreed.add(gid)
         self.has_failed |= not agrees
+
+    def end_check(self, gid: bytes) -> None:
+        """If it was shed or unanswered, the next route that is used replaces it."""
+        if gid not in self.agreed:
+            self.members.discard(gid)
 
     @property
     def is_decided(self) -> bool:
-        return self.has_failed or self.agreed >= SIZE
+        return self.has_failed or len(self.agreed) >= SIZE

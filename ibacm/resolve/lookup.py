@@ -74,7 +74,7 @@ class Lookups:
         self.active: dict[Key, Lookup] = {}
         self.stale_timers = Timers(STALE_AFTER)
         self._sa_was_slow_at = -math.inf
-        self._sampling = Sampling(info.context, cache, self.stale_timers)
+        self._sampling = Sampling(info, cache, self.stale_timers)
         self._is_closed = False
 
     # Requests.
@@ -191,7 +191,7 @@ class Lookups:
         for query in list(self._peers.queries.values()):
             self._peers.finish(query, outcome)
         self.routes.close(outcome)
-        for lookup in list(self.active.values()):  # only after an internal error
+        for lookup in list(self.active.values()):
             self._end(lookup)
 
     # The lookup.
@@ -204,6 +204,9 @@ class Lookups:
             except LookupFailed as failed:
                 if self._fail(lookup, failed):
                     continue
+            except Exception:  # an internal error, after which later requests must not join it
+                self._end(lookup)
+                raise
             else:
                 is_from_group = found.route and found.route.origin is Origin.GROUP
                 self._answer(lookup, found, is_hit=not (lookup.route_query or is_from_group))
@@ -225,7 +228,7 @@ class Lookups:
             if trio.current_time() > last_round:
                 break
         reason = "each answer was overtaken by other news of that port"
-        raise LookupFailed(Outcome(Status.ENODATA, reason=reason))
+        raise LookupFailed(Outcome(Status.ENODATA, reason=reason, is_answer=False))
 
     async def _address(self, lookup: Lookup) -> Key:
         """The key of the port that has the address."""
@@ -299,7 +302,7 @@ class Lookups:
         by_name = not lookup.key.is_port
         lookup.route_query = self.routes.ask(port, by_name=by_name, can_wait=lookup.is_remote)
         outcome = await lookup.route_query
-        self._sampling.note_answer()
+        self._sampling.end_check(port.gid)
         return outcome
 
     async def _check_route(self, lookup: Lookup, port: Key) -> None:

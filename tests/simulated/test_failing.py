@@ -3,6 +3,7 @@
 import logging
 import time
 from random import Random
+from unittest import mock
 
 import attrs
 import pytest
@@ -408,3 +409,12 @@ async def test_no_subnet_timeout_keeps_a_client_waiting_for_long(autojump_clock,
     host1.change(subnet_timeout=31)
     await host1.start()
     assert (await host1.ask("dead")).seconds < 20
+
+
+async def test_a_fault_in_a_lookup_leaves_no_later_request_waiting(autojump_clock, cluster):
+    host1, _ = await cluster.start_hosts(2)
+    fault = mock.patch.object(host1.endpoints[0].peers, "ask", side_effect=KeyError)
+    with fault, pytest.raises(KeyError):
+        host1.ask("host2")
+    assert (await host1.path("host2")).dlid == 12
+    assert host1.daemon.context.local_lookups.used == 0

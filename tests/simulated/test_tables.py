@@ -4,6 +4,7 @@ import attrs
 import pytest
 import trio
 
+from ibacm.retry import Outcome
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -18,9 +19,12 @@ def table_of(node):
     return b"".join(map(bytes, paths)), endpoint.cache.tick()
 
 
-async def with_table(cluster, **options):
-    host1 = await cluster.add().start(**options)
-    peers = [cluster.add() for _ in range(PEERS)]
+async def with_table(cluster, count=PEERS, **options):
+    """The next table is due, but not for years."""
+    host1 = await cluster.add().start(
+        **{"route_prefetch": "yes", "prefetch_spread": 10**9, **options}
+    )
+    peers = [cluster.add() for _ in range(count)]
     await host1.endpoints[0].take_table(*table_of(host1))
     return host1, peers
 
@@ -57,10 +61,14 @@ async def test_after_an_event_32_checks_stand_for_all(autojump_clock, cluster, a
 
 
 @pytest.mark.parametrize("at_once", [False, True])
-@pytest.mark.parametrize("why", ["one has moved", "serve_stale no"])
-async def test_or_else_each_is_checked(autojump_clock, cluster, at_once, why):
-    host1, peers = await with_table(cluster, serve_stale=why == "one has moved")
-    for number in (31, 70) if why == "one has moved" else (70,):
+@pytest.mark.parametrize(
+    ("moved", "options"),
+    [((31, 70), {}), ((70,), {"serve_stale": False}), ((70,), {"route_prefetch": "no"})],
+    ids=["one of them has moved", "serve_stale no", "no table will follow"],
+)
+async def test_or_else_each_is_checked(autojump_clock, cluster, at_once, moved, options):
+    host1, peers = await with_table(cluster, **options)
+    for number in moved:
         peers[number].change(lid=1000 + number)
     cluster.subnet.restart_sm()
     await trio.sleep(1)
@@ -88,6 +96,35 @@ async def test_behind_a_silent_sa_only_the_sample_is_asked_for(autojump_clock, c
     cluster.subnet.sa.is_running = True
     await trio.sleep(60)
     assert len({query.dgid for query in host1.path_queries()}) == 32
+
+
+@pytest.mark.parametrize("status", [Status.ENOMEM, Status.EINVAL], ids=["shed", "error"])
+async def test_a_check_without_a_verdict_is_no_part_of_the_sample(autojump_clock, cluster, status):
+    host1, peers = await with_table(cluster)
+    for peer in peers:
+        peer.change(lid=1000 + peer.lid)
+    host1.change()
+    await trio.sleep(1)
+    requests = [host1.ask(peer.gid) for peer in peers[:40]]
+    sa = host1.endpoints[0].info.sa
+    for query in list(sa._open):
+        sa.finish(query, Outcome(status, is_answer=status == Status.EINVAL))
+    for each in requests:
+        await each
+    await trio.sleep(1)
+    assert await ask_all(host1, peers[40:], False) == [peer.lid for peer in peers[40:]]
+
+
+async def test_a_burst_of_events_fails_no_route_outside_the_sample(autojump_clock, cluster):
+    host1, peers = await with_table(cluster, 200)
+    cluster.subnet.sa.is_running = False
+    host1.change()
+    await trio.sleep(1)
+    requests = [host1.ask(peer.gid) for peer in peers]
+    for _ in range(6):
+        host1.change()
+        await trio.sleep(0.01)
+    assert [(await each).path.dlid for each in requests] == [peer.lid for peer in peers]
 
 
 @pytest.mark.parametrize("news", ["heard", "answer", "denial", "event"])
