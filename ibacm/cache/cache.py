@@ -35,7 +35,7 @@ from .state import (
     state_at,
 )
 
-_MOST_DENIALS = 4096  # they matter only while an older query is in flight
+_MOST_DENIALS = 4096  # they matter only to an older query, table or route file
 
 
 class Found(NamedTuple):
@@ -235,7 +235,7 @@ class Cache:
         if not row or row.state is CONTRADICTED or routes.base(row.lid) != routes.base(lid):
             gid = routes.canonical(gid)
             self._take_arrival(gid, lid)
-            row = Route(gid, routes.base(lid), b"", Origin.OVERHEARD, ABSENT, 0, 0, 0, NEVER)
+            row = _location(gid, routes.base(lid))
         row.heard = sequence
         self.put(row)
 
@@ -297,10 +297,6 @@ class Cache:
 
     def verify(self, key: Key, query: PathRecord, record: bytes | None, asked: int) -> None:
         """Compare the routes that a client's own query describes with the SA's answer or denial."""
-        if record:
-            gid, lid, _ = split_path(record)
-            if not self.is_overtaken(gid, lid, asked, by_lid=True):
-                self.locate(gid, lid)
         wanted = key.parameters._replace(dgid=NO_GID)
         for route in self.routes.to_port(key.gid) if key.gid else self.routes.at_lid(key.lid):
             # As in `deny`, a port that has no plain path has no other.
@@ -312,6 +308,8 @@ class Cache:
                     self.sample.record(route.gid, False)
                 if is_wrong:
                     self.apply(route, Event.CONTRADICTION)
+                if record is None:
+                    self.denials.put(Key.for_gid(route.gid).destination, self.tick())
 
     def is_overtaken(self, gid: bytes, lid: int, asked: int, *, by_lid: bool) -> bool:
         """Whether news since `asked` disagrees that this port is at this LID."""
@@ -382,6 +380,9 @@ class Cache:
         for each in self.routes.to_port(address.gid) if address else filter(None, [route]):
             if each.template and (not address or each.parameters in (PLAIN, FROM_GROUP)):
                 self.routes.remove(each)
+                if self.routes.to_port(each.gid) and not self.routes.by_gid(each.gid):
+                    # The port's other routes are found by LID through its plain row.
+                    self.put(_location(each.gid, self.routes.base(each.lid)))
         self.changed()
 
     def clear(self) -> None:
@@ -397,6 +398,10 @@ class Cache:
 
 _ESSENTIAL = "dlid", "sl", "mtu", "rate"
 _UNSET = PathRecord()
+
+
+def _location(gid: bytes, lid: int) -> Route:
+    return Route(gid, lid, b"", Origin.OVERHEARD, ABSENT, 0, 0, 0, NEVER)
 
 
 def _fits(route: Route, query: PathRecord) -> bool:

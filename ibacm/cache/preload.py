@@ -75,6 +75,8 @@ def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -
     def take(columns: tuple[int, int, int]) -> None:
         lid, guid, parameters = columns
         gid = routes.prefix + guid.to_bytes(8, "big")
+        if not is_trusted and cache.is_overtaken(gid, lid, 0, by_lid=True):
+            return  # the file may be older than any news
         times = load.sequence, 0, now, now + staggered(life, random())
         row = Route(gid, lid, template_of(lid, parameters), Origin.PRELOADED, state, *times)
         _offer(cache, row, is_trusted)
@@ -105,7 +107,7 @@ def flush_routes(cache: Cache) -> Iterator[None]:
     cache.table = None
     if cache.route_file:
         cache.route_file.rows = 0
-    return _each_route(cache, lambda route: cache.remove(route, was_wrong=False))
+    yield from _each_route(cache, lambda route: cache.remove(route, was_wrong=False))
 
 
 def _each_route(cache: Cache, take: Callable[[Route], None]) -> Iterator[None]:

@@ -159,7 +159,7 @@ class Routes:
 
     def fill(self, rows: bytearray, templates: list[bytes]) -> None:
         """Take packed rows whole, into an empty table. No GUID may have two."""
-        self.rows, self._template_list = rows, templates
+        self.rows, self._template_list, self.clock_offset = rows, templates, 0.0
         self.templates = {template: number for number, template in enumerate(templates)}
         guids = array("Q", b"".join(rows[at : at + 8] for at in range(0, len(rows), ROW.size)))
         if sys.byteorder == "little":
@@ -171,8 +171,8 @@ class Routes:
 
     def _is_plain(self, route: Route) -> bool:
         is_ours = route.gid[:8] == self.prefix and route.gid[8:] != _NO_GUID
-        is_unicast = 0 < route.lid < FIRST_MULTICAST_LID
-        return is_ours and is_unicast and route.parameters == PLAIN and not route.is_for_lid
+        is_base = 0 < route.lid < FIRST_MULTICAST_LID and route.lid == self.base(route.lid)
+        return is_ours and is_base and route.parameters == PLAIN and not route.is_for_lid
 
     def _lid_of(self, gid: bytes) -> int:
         guid = int.from_bytes(gid[8:], "big")

@@ -123,6 +123,10 @@ class RouteQueries:
         quota.release()
         record = outcome.record[: PATH_RECORD.size]
         if (record or is_denial(outcome)) and (path.dlid or path.dgid != NO_GID):
+            gid, lid, _ = split_path(record)
+            if record and not self._cache.is_overtaken(gid, lid, asked, by_lid=True):
+                self._cache.locate(gid, lid)
+                self._on_answer(gid, lid)
             self._cache.verify(key, path, record or None, asked)
         # As in C, such a failure is the endpoint's error, but not the daemon's.
         info.counters.own[Count.ERROR] += bool(outcome.status)

@@ -43,6 +43,7 @@ class Preloader:
         # With no peers to ask, a line that expired could never be renewed.
         life = NEVER if options.addr_prot == "none" else lifetime(options.addr_timeout)
         endpoint.cache.addresses.load(self._context.config.hosts, trio.current_time(), life)
+        endpoint.cache.failures.clear()
         endpoint.cache.changed()
         endpoint.lookups.end_needless()
         if options.route_preload != "none" or endpoint.cache.route_file:
@@ -96,6 +97,8 @@ class Preloader:
             if all(load and load.rows and load.version == version for load in loads):
                 self._is_reloading = False
                 return
+            # It is not yet known whether the gap hid an event, so only a rewritten file is trusted.
+            self._is_trusted = False
         block = await self._read(endpoints[0].info)
         for endpoint in endpoints:
             cache, now = endpoint.cache, trio.current_time()

@@ -192,3 +192,46 @@ async def test_a_port_that_goes_before_we_have_subscribed_again_is_not_missed(
     host2.change(active=False)
     await trio.sleep(1)
     assert await host1.status(GID2) == Status.ENODATA
+
+
+async def test_a_move_that_a_clients_own_query_shows_holds_in_every_partition(
+    autojump_clock, cluster
+):
+    host1, host2 = cluster.add((0xFFFF, 0x8002)), cluster.add((0xFFFF, 0x8002))
+    await host1.start(addresses=named("host1") + named("blue", pkey=0x8002))
+    blue = PathRecord(dgid=GID2, pkey=0x8002)
+    await host1.path(blue)
+    host2.change(lid=40)
+    await host1.path(GID2, query_sa=True)
+    assert (await host1.path(blue)).dlid == 40
+
+
+async def test_a_route_by_a_ports_second_lid_is_contradicted_at_its_first(autojump_clock, cluster):
+    """With an LMC, the SA may answer a query by GID with any of the port's LIDs."""
+    host1, host2, host3 = (cluster.add() for _ in range(3))
+    for node, lid in (host1, 16), (host2, 32), (host3, 48):
+        node.change(lid=lid, lmc=2)
+    sa = cluster.subnet.sa
+    find_path = sa.find_path
+    sa.find_path = lambda query: attrs.evolve(path := find_path(query), dlid=path.dlid | 1)
+    await host1.start()
+    assert (await host1.path(GID2)).dlid == 33
+    host2.change(lid=64)
+    host3.change(lid=32)
+    await host3.start(announce=True)
+    await trio.sleep(5)
+    assert (await host1.path(GID2)).dlid == 65
+
+
+async def test_a_delayed_reply_does_not_overrule_a_denial_to_a_client(autojump_clock, cluster):
+    host1, host2 = await cluster.add().start(sa_depth=4), cluster.add()
+    await host1.path(GID2)
+    host1.change()
+    await trio.sleep(1)
+    cluster.subnet.delay = iter([0, 0.05, *[0] * 100]).__next__
+    host1.ask(GID2, nodelay=True)
+    await trio.sleep(0.01)
+    host2.change(active=False)
+    assert await host1.status(GID2, query_sa=True) == Status.ENODATA
+    await trio.sleep(1)
+    assert await host1.status(GID2) == Status.ENODATA

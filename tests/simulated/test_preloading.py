@@ -225,6 +225,31 @@ async def test_a_reload_does_not_revive_a_route_that_was_wrong(
     assert (await host1.path(GID2)).dlid == 40
 
 
+@pytest.mark.parametrize("news", ["denied", "heard elsewhere"])
+async def test_an_old_file_offers_no_stale_route_against_later_news(
+    autojump_clock, cluster, host1, news
+):
+    host2 = cluster.nodes[1]
+    host2.change(lid=40, active=news != "denied")
+    if news != "denied":
+        await host2.start(announce=True)
+    await trio.sleep(5)
+    host1.change()
+    await trio.sleep(1)
+    if news == "denied":
+        assert await host1.status(GID2) == Status.ENODATA
+    cluster.subnet.sa.is_running = False
+    await host1.reload()
+    assert all([await host1.status(form) for form in (GID2, 12)])
+
+
+async def test_a_new_hosts_line_ends_a_remembered_failure(autojump_clock, cluster):
+    host1, _ = await cluster.add().start(), cluster.add()
+    assert await host1.status("host2") == Status.ETIMEDOUT
+    await host1.reload(hosts=HOSTS)
+    assert (await host1.path("host2")).dlid == 12
+
+
 @pytest.mark.parametrize("how", ["fatal", "driver reload"])
 async def test_a_reopened_device_does_not_trust_the_old_file(
     autojump_clock, cluster, tmp_path, inline_threads, how

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from ibacm.cache import snapshot
+from ibacm.cache.preload import flush_routes
 from ibacm.mad.sa import SA_CLASS
 from libacm.addresses import Gid
 from libacm.path import PathRecord
@@ -135,6 +136,37 @@ async def test_a_route_file_is_trusted_as_it_was_unless_rewritten(
     await restart(host1, **options)
     assert (await host1.path(GID2)).dlid == 40
     assert len(host1.path_queries()) == (not is_rewritten)
+
+
+async def test_a_route_file_loaded_after_a_restart_expires_on_time(
+    autojump_clock, cluster, tmp_path, inline_threads
+):
+    """Each process's clock starts at a random time."""
+    host1 = await cluster.add().start()
+    document = snapshot.decode(host1.daemon.snapshot())
+    next(iter(document["endpoints"].values()))["cache"]["rows_time"] += 100_000
+    await host1.stop()
+    options = write_routes(tmp_path / "routes", [11, 12])
+    await host1.start(snapshot=snapshot.encode(document), route_timeout=1, **options)
+    assert host1.states()["12"] == "READY"
+    await trio.sleep(61)
+    assert host1.states()["12"] == "EXPIRED"
+
+
+async def test_a_flushed_route_file_is_not_trusted_after_an_sm_restart_in_the_gap(
+    autojump_clock, cluster, tmp_path, inline_threads
+):
+    options = write_routes(tmp_path / "routes", [11, 12])
+    host1, host2 = await cluster.add().start(**options), cluster.add()
+    await host1.endpoints[0].load(flush_routes(host1.endpoints[0].cache))
+    cluster.subnet.delay = lambda: 0.01
+
+    def meanwhile():
+        host2.change(lid=40)
+        cluster.subnet.restart_sm()
+
+    await restart(host1, meanwhile=meanwhile, **options)
+    assert (await host1.path(GID2)).dlid == 40
 
 
 def changed(data, change):
