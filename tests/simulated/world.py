@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import trio
 
 from ibacm.cache.keys import Key
+from ibacm.config.options import Options
 from ibacm.limits import Limits
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
@@ -37,6 +38,8 @@ class World:
         self.options = options.copy()
         self.first_pkeys = [(DEFAULT, BLUE)] * (HOSTS - 1) + [(DEFAULT, 0)]
         self.nodes = [cluster.add(pkeys) for pkeys in self.first_pkeys]
+        if self.options["announce"]:
+            self.options["announce"] = Options().announce  # which tests the default too
         self.subnet.sa.service_level = service_level
         self.roaming_names = [f"{ROAMING}{n}" for n in range(self.options.pop("roaming_names"))]
         self.has_route_file = self.options.pop("has_route_file")
