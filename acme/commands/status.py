@@ -107,8 +107,9 @@ def _time(seconds: float) -> str:
 
 
 def _ports(status: Status) -> Iterator[str]:
+    transports = {port.port_name: port.sa_transport for port in status.ports}
     for endpoint in status.endpoints:
-        yield from _endpoint(endpoint)
+        yield from _endpoint(endpoint, transports.get(endpoint.port_name) == "umad")
     served = {endpoint.port_name for endpoint in status.endpoints}
     idle = [
         f"{port.port_name} {'has no address' if port.active else 'is not active'}"
@@ -123,9 +124,10 @@ def _ports(status: Status) -> Iterator[str]:
     yield from idle
 
 
-def _endpoint(endpoint: EndpointStatus) -> Iterator[str]:
+def _endpoint(endpoint: EndpointStatus, uses_umad: bool) -> Iterator[str]:
     yield "\n" + paint(endpoint.name, "bold")
-    yield _field("port", f"LID {endpoint.lid}, GID {endpoint.gid}, SM at LID {endpoint.sm_lid}")
+    sm = f"SM at LID {endpoint.sm_lid}" + ", through umad" * uses_umad
+    yield _field("port", f"LID {endpoint.lid}, GID {endpoint.gid}, {sm}")
     yield _field("addresses", ", ".join(endpoint.addresses))
     if endpoint.group_problem:
         yield _field("group", "") + paint(printable(endpoint.group_problem), "red")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 
 import libacm
-from ibacm.admin.schema import HOSTS_FILE, TABLE
+from ibacm.admin.schema import HOSTS_FILE, TABLE, Status
 from libacm import operations
 from libacm.addresses import Address, printable
 from libacm.blocking import run
@@ -19,7 +19,7 @@ from ..control import Control, Failure, NoDaemon
 from ..destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
 from ..nodeset import fold
 from ..operands import Operand, guess
-from ..subcommands import counted
+from ..subcommands import counted, describe_source
 from ..terminal import complain, paint, print_json, progress
 
 # A million queries, if all ask for all. At 29 us each, that is half a minute of the SA.
@@ -40,12 +40,8 @@ def warm(control: Control, arguments: argparse.Namespace) -> int:
     hosts = read_node_sets(arguments.hosts)
     source = source_of(arguments.source, control)
     control.hello()
-    if len(hosts) >= LARGE_JOB and not _has_routes(control, source):
-        complain(
-            f"warning: no route table is in. If each of these {len(hosts):,} hosts warms its cache"
-            f" so, the SA gets {len(hosts) ** 2:,} queries at once. Set `route_prefetch yes` on"
-            " them, and each asks once, ahead of any job"
-        )
+    if len(hosts) >= LARGE_JOB:
+        _warn_without_routes(control.status(), source, len(hosts))
     began = time.monotonic()
     names = {host: apply_template(arguments.name, host) for host in hosts}
     addresses, failed = {}, {}
@@ -70,14 +66,27 @@ def warm(control: Control, arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _has_routes(control: Control, source: Address | None) -> bool:
-    """Whether a table, or a route file that is trusted, saves the SA from being asked."""
-    return any(
-        each.trusted or (each.loaded and each.kind == TABLE)
-        for endpoint in control.status().endpoints
+def _warn_without_routes(status: Status, source: Address | None, hosts: int) -> None:
+    sources = [
+        each
+        for endpoint in status.endpoints
         if source is None or source.is_port_address or str(source) in endpoint.addresses
         for each in endpoint.sources
         if each.kind != HOSTS_FILE
+    ]
+    tables = [each for each in sources if each.kind == TABLE]
+    # After an event, `serve_stale` checks only a few of a table's routes.
+    is_sampled = "serve_stale no" not in status.options
+    if any(each.trusted for each in sources) or any(
+        each.loaded and is_sampled and not each.expired for each in tables
+    ):
+        return
+    advice = "Set `route_prefetch yes` on them, and each asks once, ahead of any job"
+    if due := [each for each in tables if each.next_fetch_seconds is not None]:
+        advice = f"This node's table: {describe_source(due[0])}"
+    complain(
+        f"warning: no usable route table is in. If each of these {hosts:,} hosts warms its cache"
+        f" so, the SA gets {hosts**2:,} queries at once. {advice}"
     )
 
 

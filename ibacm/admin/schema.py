@@ -71,6 +71,8 @@ class Source:
     rows: int
     age_seconds: Optional[float]
     problem: Optional[str] = None  # why the last fetch of a table failed
+    expired: bool = False  # its rows have outlived `route_timeout` or `addr_timeout`
+    next_fetch_seconds: Optional[float] = None  # 0 while a table is being fetched
 
 
 @attrs.frozen(kw_only=True)

@@ -206,18 +206,24 @@ def _sources(endpoint: Endpoint, fetch: TableFetch | None) -> list[Source]:
         TABLE: fetch is not None,
     }
     loaded = {each.kind: each for each in endpoint.cache.sources(trio.current_time()) if each.rows}
-    return [
-        Source(
-            kind=kind,
-            loaded=bool(found),
-            trusted=bool(found and found.trusted),
-            rows=found.rows if found else 0,
-            age_seconds=round(found.age, 1) if found else None,
-            problem=fetch.problem or None if fetch and kind == TABLE else None,
-        )
-        for kind, is_configured in configured.items()
-        if (found := loaded.get(kind)) or is_configured
-    ]
+    sources = []
+    for kind, is_configured in configured.items():
+        found, table = loaded.get(kind), fetch if kind == TABLE else None
+        if found or is_configured:
+            is_expired = bool(found and found.age >= found.life)
+            sources.append(
+                Source(
+                    kind=kind,
+                    loaded=bool(found),
+                    trusted=bool(found and found.trusted and not is_expired),
+                    rows=found.rows if found else 0,
+                    age_seconds=round(found.age, 1) if found else None,
+                    problem=table.problem or None if table else None,
+                    expired=is_expired,
+                    next_fetch_seconds=table.due_in if table else None,
+                )
+            )
+    return sources
 
 
 def unserved_addresses(resolver: Resolver) -> list[UnservedAddress]:

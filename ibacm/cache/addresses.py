@@ -34,7 +34,7 @@ class Addresses:
         self._salt = salt
         self.hosts: Mapping[bytes, bytes] = {}
         self.loaded = 0.0
-        self._lifetime = NEVER
+        self.life = NEVER
         self.flushed: set[bytes] = set()  # lines that do not count until the next load
         # Our own addresses, and rows over a line: evicting one of those would revive the line.
         self.pinned: dict[bytes, AddressRow] = {}
@@ -46,7 +46,7 @@ class Addresses:
         return itertools.chain(hosts, (key for key in others if key not in hosts))
 
     def load(self, hosts: Mapping[bytes, bytes], now: float, lifetime: float) -> None:
-        self.hosts, self.loaded, self._lifetime = hosts, now, lifetime
+        self.hosts, self.loaded, self.life = hosts, now, lifetime
         self.flushed = set()
         self.pinned = {key: row for key, row in self.pinned.items() if now < row.expires}
 
@@ -59,7 +59,7 @@ class Addresses:
         # A new hosts-file entry overrides a learnt address, but its last owner may object.
         is_disputed = row and row.gid != listed and (row.qpn or row.origin is not Origin.PRELOADED)
         state = after(ABSENT, Event.HINT if is_disputed else Event.ANSWER)
-        expires = self.loaded + staggered(self._lifetime, zlib.crc32(key, self._salt) / 2**32)
+        expires = self.loaded + staggered(self.life, zlib.crc32(key, self._salt) / 2**32)
         return AddressRow(
             listed, 0, Origin.PRELOADED, state, AFTER_EVERY_EVENT, self.loaded, expires, listed
         )

@@ -55,6 +55,7 @@ class Load:
     sequence: int
     is_trusted: bool = True
     version: str = ""  # of a file
+    life: float = NEVER  # of its rows, in seconds
 
 
 class Source(NamedTuple):
@@ -62,6 +63,7 @@ class Source(NamedTuple):
     rows: int
     trusted: bool
     age: float
+    life: float
 
 
 class Cache:
@@ -183,12 +185,13 @@ class Cache:
         return route is not None and route.origin in (Origin.PRELOADED, Origin.TABLE)
 
     def sources(self, now: float) -> list[Source]:
-        lines = len(self.addresses.hosts) - len(self.addresses.flushed)
-        found = [Source("hosts file", lines, True, now - self.addresses.loaded)] * bool(lines)
+        addresses = self.addresses
+        lines, age = len(addresses.hosts) - len(addresses.flushed), now - addresses.loaded
+        found = [Source("hosts file", lines, True, age, addresses.life)] * bool(lines)
         for kind, load in ("route file", self.route_file), ("table", self.table):
             if load:
                 trusted = load.is_trusted and load.sequence > self.epoch
-                found.append(Source(kind, load.rows, trusted, now - load.time))
+                found.append(Source(kind, load.rows, trusted, now - load.time, load.life))
         return found
 
     # Addresses.

@@ -55,7 +55,7 @@ def load_table(cache: Cache, records: bytes, began: int, now: float, life: float
 
     yield from _in_slices(range(0, len(records), size), take)
     yield from _each_route(cache, drop_if_unlisted)
-    cache.table = Load(len(records) // size, now, began)
+    cache.table = Load(len(records) // size, now, began, life=life)
     if began > cache.epoch:
         cache.sample = Sample()
     cache.changed()
@@ -64,7 +64,7 @@ def load_table(cache: Cache, records: bytes, began: int, now: float, life: float
 def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -> Iterator[None]:
     """What an earlier file said is replaced. What the fabric said is kept, as it may be newer."""
     routes, now, random = cache.routes, load.time, info.context.random.random
-    life = lifetime(info.context.options.route_timeout)
+    life = load.life = lifetime(info.context.options.route_timeout)
     state = after(ABSENT, Event.ANSWER if load.is_trusted else Event.HINT)
     templates = {each: _template(info, each, False) for each in set(block.parameters)}
     is_trusted, cache.route_file = load.is_trusted, None

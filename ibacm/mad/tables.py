@@ -144,7 +144,10 @@ def _records(reply: bytes, attribute: Attribute, size: int) -> bytes:
         raise ValueError("is the reply to another query")
     rmpp, length = _RMPP_HEADER.decode(header.rmpp), len(reply) - _HEADER_SIZE
     if not length:
-        raise ValueError("is empty")
+        raise ValueError(
+            "is empty, so the SA probably does not know this port yet,"
+            " or the partition has no full member"
+        )
     if not rmpp.flags & _RMPP_ACTIVE:
         raise ValueError("came without RMPP, and so is cut to one packet")
     if header.attribute_offset * _OFFSET_UNIT != size:

@@ -71,8 +71,7 @@ class TableFetch:
     pkey: int
     rows: int
     problem: str  # why the last fetch failed
-    in_flight: bool
-    due_in: float | None
+    due_in: float | None  # 0 while it is in flight
 
 
 @attrs.define(eq=False)
@@ -191,7 +190,8 @@ class Prefetcher:
         opens, spread, table = plan.opens, self._spread(plan), plan.endpoint.cache.table
         if table and not plan.problem and table.sequence > plan.epoch:
             minutes = self._context.options.route_timeout
-            life = _DAY if minutes < 0 else lifetime(minutes)
+            # A reload may have lengthened `route_timeout`, which does not renew the rows.
+            life = min(table.life, _DAY if minutes < 0 else lifetime(minutes))
             # The window closes just before the routes expire, unless that would overload the SM.
             closes = life - min(life / 20, self._timeout)
             opens = min(opens, table.time + max(closes - spread, spread / 2))
@@ -204,9 +204,9 @@ class Prefetcher:
 
     def _describe(self, plan: _Plan) -> TableFetch:
         table, wait = plan.endpoint.cache.table, self._due(plan) - trio.current_time()
-        due_in = None if plan.in_flight or wait == math.inf else max(0.0, wait)
-        rows = table.rows if table else 0
-        return TableFetch(plan.endpoint.info.pkey, rows, plan.problem, plan.in_flight, due_in)
+        wait = 0.0 if plan.in_flight else max(0.0, wait)
+        due_in = None if wait == math.inf else round(wait, 1)
+        return TableFetch(plan.endpoint.info.pkey, table.rows if table else 0, plan.problem, due_in)
 
     # The work.
 

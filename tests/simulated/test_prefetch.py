@@ -136,6 +136,16 @@ async def test_a_table_is_renewed_before_its_routes_expire(pair, minutes, period
     assert single_queries(node) == 0
 
 
+async def test_so_is_one_whose_route_timeout_a_reload_has_lifted(pair, autojump_clock):
+    node, other = pair
+    await node.start(route_timeout=60, **AT_ONCE)
+    await trio.sleep(1)
+    await reload(node, route_timeout=-1)
+    await trio.sleep(2 * HOUR)
+    await node.path(other.gid)
+    assert (len(table_times(node)), single_queries(node)) == (2, 0)
+
+
 async def test_a_short_route_timeout_does_not_outpace_the_spread(pair, sa, autojump_clock):
     await pair[0].start(route_prefetch="yes", prefetch_spread=HOUR, route_timeout=1)
     await trio.sleep(100 * HOUR)

@@ -167,3 +167,16 @@ async def test_a_large_warm_up_is_warned_of_until_a_table_is_in(desk, mock_clock
     assert "9 queries at once. Set `route_prefetch yes`" in ran.err
     assert (await desk.acme("cache", "fetch")).status == 0
     assert (await desk.acme("cache", "warm", "12,13,14")).err == ""
+
+
+@pytest.mark.parametrize("serve_stale", [False, True])
+async def test_and_after_an_event_if_every_route_is_checked(
+    desk, mock_clock, monkeypatch, serve_stale
+):
+    node = await desk.open(route_prefetch="yes", prefetch_spread=1000, serve_stale=serve_stale)
+    monkeypatch.setattr(warm, "LARGE_JOB", 1)
+    assert "table: not in, to be fetched in" in (await desk.acme("cache", "warm", "11")).err
+    await desk.acme("cache", "fetch")
+    node.change()
+    ran = await desk.acme("cache", "warm", "11")
+    assert (ran.status, "not trusted until checked" in ran.err) == (0, not serve_stale)

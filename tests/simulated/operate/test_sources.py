@@ -98,10 +98,32 @@ async def test_a_fetch_with_no_port_is_an_error(desk, mock_clock):
 async def test_a_flushed_table_is_not_in_until_it_is_fetched_again(desk, mock_clock):
     await desk.open(route_prefetch="yes", prefetch_spread=1000)
     for _ in range(2):
-        assert await shown(desk, "table") == NOT_IN
-        mock_clock.jump(1000)
+        text, values = await shown(desk, "table")
+        (source,) = (await desk.acme("cache", "list", "--sources", "--json")).json
+        assert (text.startswith("not in, to be fetched in "), values) == (True, NOT_IN[1])
+        mock_clock.jump(source["next_fetch_seconds"] - 0.1)
+        assert (await shown(desk, "table"))[0] == "not in, to be fetched in 1s"
+        mock_clock.jump(0.2)
         assert (await shown(desk, "table"))[1][:3] == [1, 1, 1]
         await desk.flush()
+
+
+async def test_a_table_that_is_on_its_way(desk, mock_clock):
+    desk.cluster.subnet.sa.answers_tables = False
+    await desk.open(route_prefetch="yes", prefetch_spread=0)
+    assert (await shown(desk, "table"))[0] == "not in, being fetched"
+
+
+async def test_what_has_expired_is_not_said_to_be_trusted(desk, mock_clock, tmp_path):
+    routes = tmp_path / "routes"
+    routes.write_text(route_file(12))
+    files = {"route_preload": "opensm_full_v1", "route_data_file": str(routes)}
+    await desk.open(hosts=preloaded(2), addr_timeout=1, route_timeout=1, **files)
+    await desk.acme("cache", "fetch")
+    mock_clock.jump(60)
+    for kind in "hosts file", "route file", "table":
+        text, (loaded, trusted, *_) = await shown(desk, kind)
+        assert (text.endswith(" 1m00s old, expired"), loaded, trusted) == (True, 1, 0)
 
 
 async def test_a_name_that_another_port_claims(desk, mock_clock):
