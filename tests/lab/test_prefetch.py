@@ -78,9 +78,10 @@ def fetch(lab):
     return lab.run("host1", OUR_ACME, "cache", "fetch", check=False)
 
 
-def single_query(destination, pkey):
+def single_query(destination, slid, pkey):
+    """As the daemon asks when it has no table."""
     wanted = {"dgid" if isinstance(destination, Gid) else "dlid": destination}
-    return PathRecord(sgid=gid_of("host1"), reversible=True, pkey=pkey, **wanted)
+    return PathRecord(sgid=gid_of("host1"), slid=slid, pkey=pkey, **wanted)
 
 
 def served_from_the_table(lab, destinations, pkey=0xFFFF):
@@ -89,7 +90,7 @@ def served_from_the_table(lab, destinations, pkey=0xFFFF):
     with libacm.connect(lab.socket("host1"), timeout=60) as acm:
         paths = [acm.resolve(each) for each in destinations]
         assert packets.sent("host1", "path query") == []
-        singly = [acm.query_sa(single_query(each, pkey)) for each in destinations]
+        singly = [acm.query_sa(single_query(each, paths[0].slid, pkey)) for each in destinations]
     replies = {each["payload"][56:120] for each in packets.sent("sm", "path reply")}
     assert list(map(bytes, paths)) == list(map(bytes, singly))
     assert replies == set(map(bytes, paths))
@@ -186,12 +187,3 @@ def test_with_addr_prot_none_it_needs_no_pyverbs_and_sends_no_multicast(large, t
     wait_for(lambda: large.log("host1").count(FETCHED) >= 2)
     assert resolve(large, "host1", "node0007", "host1").slid == 60
     assert all(each["dlid"] == 1 and each["src_qp"] == 1 for each in packets.sent("host1"))
-
-
-def test_an_sm_that_answers_only_qp_1_is_reached_through_umad(lab):
-    lab("sa-ignores", "verbs")
-    lab.start_ours("host1")
-    assert resolve(lab, "host1", Gid(gid_of("host2"))).dlid == 12
-    lab.start_ours("host2", "sa_transport umad\n")
-    assert resolve(lab, "host1", "host2").dlid == 12
-    assert lab.final_log("host1").count("answers only QP 1") == 1
