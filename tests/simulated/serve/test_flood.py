@@ -19,7 +19,8 @@ async def test_a_live_name_resolves_within_5_s_of_a_flood(autojump_clock, site, 
     vanishing = floods.pop("vanishing")
 
     async def flood(requests):
-        replies = await (await site.connect()).ask_all(requests)
+        with trio.fail_after(15):  # the time-outs of the last that are sent
+            replies = await (await site.connect()).ask_all(requests)
         assert sorted(reply.tid for reply in replies) == list(range(len(requests)))
         assert all(reply.status for reply in replies)
 
