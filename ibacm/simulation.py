@@ -31,7 +31,7 @@ from .simulated_machine import MOST_HOSTS, SimulatedMachine
 
 _BEFORE_FIRST_HOST = ipaddress.IPv4Address("127.61.25.0")  # no real host name points here
 _DESCRIPTORS_PER_HOST = 3  # a listener, an epoll set and a client
-_SPARE_DESCRIPTORS = 64  # half of them for visitors to the one control socket
+_SPARE_DESCRIPTORS = 64  # half of them for connections to the one control socket
 
 
 class _HostLog(logging.Logger):

@@ -59,11 +59,6 @@ def _everything(address: Address, row: Row) -> bool:
     return True
 
 
-def fetch_entries(control: Control, addresses: Sequence[Address]) -> list[Document]:
-    """For a few addresses: the entries that `list --json` would print."""
-    return list(_sorted_records(_entries(control.listing(addresses), _everything, {})))
-
-
 def addresses_matching(globs: Sequence[str], control: Control) -> list[Address]:
     """The addresses of the entries that `list` would show for any of these patterns."""
     matchers = [_matcher(glob, control) for glob in globs]

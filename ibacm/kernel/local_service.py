@@ -123,8 +123,8 @@ class LocalService:
         else:
             raise ValueError(f"type {request.type:#x} is unknown")
 
-    def _resolve_path(self, request: Message, question: ls_messages.PathQuestion) -> None:
-        reversible = question.path.reversible
+    def _resolve_path(self, request: Message, query: ls_messages.PathQuery) -> None:
+        reversible = query.path.reversible
 
         def answered(answer: Answer) -> None:
             path = _path_in(answer)
@@ -133,30 +133,30 @@ class LocalService:
             else:
                 self._reply(ls_messages.path_reply(request, answer.path, reversible))
 
-        port = question.device, question.port
-        self._resolver.resolve(PathRequest(question.path, device_port=port), answered)
+        port = query.device, query.port
+        self._resolver.resolve(PathRequest(query.path, device_port=port), answered)
 
-    def _resolve_ip(self, request: Message, question: ls_messages.IpQuestion) -> None:
+    def _resolve_ip(self, request: Message, query: ls_messages.IpQuery) -> None:
         def answered(answer: Answer) -> None:
             if path := _path_in(answer):
                 self._reply(ls_messages.gid_reply(request, path.dgid))
             else:
                 self._reply(ls_messages.failure(request))
 
-        if source := self._source(question):
-            self._resolver.resolve(AddressRequest(question.ip, source), answered)
+        if source := self._source(query):
+            self._resolver.resolve(AddressRequest(query.ip, source), answered)
         else:
             self._resolver.count_refusal(Status.ESRCADDR)
             answered(Answer(Status.ESRCADDR))
 
-    def _source(self, question: ls_messages.IpQuestion) -> Address | None:
+    def _source(self, query: ls_messages.IpQuery) -> Address | None:
         """An address in the port and partition that the kernel means, of that family if any."""
-        interface = ipoib.read_interface(question.interface_index)
+        interface = ipoib.read_interface(query.interface_index)
         if interface is None:
             return None
         ours = self._host.interface_addresses()
         sources = [each.address for each in ours if interface.is_on(each.gid, each.pkey)]
-        return min(sources, key=lambda source: source.type != question.ip.type, default=None)
+        return min(sources, key=lambda source: source.type != query.ip.type, default=None)
 
     def _reply(self, reply: Message) -> None:
         if not self.waiting.pop((reply.type, reply.sequence), None):

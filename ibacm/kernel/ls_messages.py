@@ -50,14 +50,14 @@ _FLAGGED_PATH = Layout(
 
 
 @attrs.frozen
-class PathQuestion:
+class PathQuery:
     device: str
     port: int
     path: PathRecord
 
 
 @attrs.frozen
-class IpQuestion:
+class IpQuery:
     interface_index: int
     ip: Address
 
@@ -75,7 +75,7 @@ def _values(data: bytes, sizes: dict[int, int]) -> dict[int, bytes]:
     return values
 
 
-def parse_resolve(body: bytes) -> PathQuestion:
+def parse_resolve(body: bytes) -> PathQuery:
     """Raises ValueError unless all that is asked is understood."""
     header = _RESOLVE_HEADER.decode(body)
     values = _values(body[_RESOLVE_HEADER.size :], _PATH_SIZES)
@@ -97,17 +97,17 @@ def parse_resolve(body: bytes) -> PathQuestion:
         pkey=pkey,
         qos_class=qos_class,
     )
-    return PathQuestion(netlink.string(header.device), header.port, path)
+    return PathQuery(netlink.string(header.device), header.port, path)
 
 
-def parse_ip_resolve(body: bytes) -> IpQuestion:
+def parse_ip_resolve(body: bytes) -> IpQuery:
     """Raises ValueError unless all that is asked is understood."""
     values = _values(body[_INDEX_SIZE:], _IP_SIZES)
     if len(values) != 1:
         raise ValueError(f"it names {len(values)} addresses")
     ((kind, data),) = values.items()
     ip = Address(AddressType.IPV4 if kind == _IPV4 else AddressType.IPV6, data)
-    return IpQuestion(netlink.unsigned(body[:_INDEX_SIZE]), ip)
+    return IpQuery(netlink.unsigned(body[:_INDEX_SIZE]), ip)
 
 
 def failure(request: netlink.Message) -> netlink.Message:

@@ -64,8 +64,10 @@ class Listener:
         elif not is_echo or self._client.is_asking(message.tid):
             self._take_claim(peer, message.source, Origin.OVERHEARD)
             if message.destination in self._info.addresses:
-                asker = gid, peer.lid, peer.qpn, group.mgid
-                self._responder.answer(PendingResponse(message.destination, message.tid, *asker))
+                requester = gid, peer.lid, peer.qpn, group.mgid
+                self._responder.answer(
+                    PendingResponse(message.destination, message.tid, *requester)
+                )
 
     def _take_claim(self, peer: PeerAddress, address: Address, origin: Origin) -> None:
         """No peer can take over one of our addresses, or name another port's LID or GID."""

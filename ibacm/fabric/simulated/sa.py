@@ -118,21 +118,21 @@ class SimulatedSa:
         self.path_queries += mad.attribute == Attribute.PATH_RECORD and not is_table
         if is_table and not self.answers_tables:
             return
-        asker = Target(packet.datagram.lid, packet.datagram.qpn)
+        requester = Target(packet.datagram.lid, packet.datagram.qpn)
         if self._queued >= self.queue_limit:
             if self.answers_busy_when_full:
-                self._send(asker, attrs.evolve(mad, method=Method.GET_RESPONSE, status=BUSY))
+                self._send(requester, attrs.evolve(mad, method=Method.GET_RESPONSE, status=BUSY))
             return
         now = trio.current_time()
         self._queued += 1
         work = self.seconds_per_table if is_table else self.seconds_per_query
         self._free_at = max(self._free_at, now) + work
-        self._subnet.after(self._free_at - now, lambda: self._serve(port, asker, mad))
+        self._subnet.after(self._free_at - now, lambda: self._serve(port, requester, mad))
 
-    def _serve(self, port: SimulatedPort, asker: Target, mad: SaMad) -> None:
+    def _serve(self, port: SimulatedPort, requester: Target, mad: SaMad) -> None:
         self._queued -= 1
         if mad.method == Method.GET_TABLE:
-            self._transmit(asker, self.table(port, mad))
+            self._transmit(requester, self.table(port, mad))
             return
         record, status = mad.record, 0
         try:
@@ -145,7 +145,7 @@ class SimulatedSa:
                 if port not in self.members(mlid):
                     raise _Refusal(SaStatus.NO_RECORDS)
             elif (mad.method, mad.attribute) == (Method.SET, Attribute.INFORM_INFO):
-                self._subscribe(port, asker.qpn, record)
+                self._subscribe(port, requester.qpn, record)
             elif (mad.method, mad.attribute) == (Method.GET, Attribute.LINK_RECORD):
                 record = LINK_RECORD.encode(LinkRecord(port.state.lid, _SWITCH_LID))
             elif (mad.method, mad.attribute) == (Method.GET, Attribute.SWITCH_INFO_RECORD):
@@ -156,7 +156,7 @@ class SimulatedSa:
         except _Refusal as refusal:
             status = refusal.status << 8
         self._send(
-            asker, attrs.evolve(mad, method=Method.GET_RESPONSE, status=status, record=record)
+            requester, attrs.evolve(mad, method=Method.GET_RESPONSE, status=status, record=record)
         )
 
     def _send(self, target: Target, mad: SaMad) -> None:
