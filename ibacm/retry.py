@@ -120,7 +120,7 @@ class Retrier(abc.ABC, Generic[Q]):
         self._queue.promote(query)
 
     def finish(self, query: Q, outcome: Outcome) -> None:
-        """Also for ending a query early. Whatever awaits it goes on at once."""
+        """End a query, answered or not. Whatever awaits it resumes at once."""
         if query not in self._open:
             return
         del self._open[query]

@@ -59,7 +59,7 @@ class Future(Generic[T]):
             start(coroutine)
 
     async def wait(self) -> T:
-        """For a trio task."""
+        """Wait for the result in a trio task, which cannot await a future."""
         is_set = trio.Event()
 
         async def tell() -> None:

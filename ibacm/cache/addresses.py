@@ -68,7 +68,7 @@ class Addresses:
         return None if key in self.flushed else self.hosts.get(key)
 
     def put(self, key: bytes, row: AddressRow, *, keep: bool = False) -> bool:
-        """Whether that evicted a row that local clients use."""
+        """Store the row. Returns whether that evicted one that local clients use."""
         if row.listed or row.origin is Origin.LOCAL:
             self.learnt.pop(key)
             self.pinned[key] = row

@@ -22,7 +22,7 @@ class BoundedDict(Generic[K, V]):
         return len(self.kept) + len(self.spare)
 
     def __iter__(self) -> Iterator[K]:
-        """Over a copy of the keys, so it may change meanwhile."""
+        """Iterates over a copy of the keys, so the dict may change meanwhile."""
         return iter([*self.kept, *self.spare])
 
     def get(self, key: K) -> V | None:

@@ -108,7 +108,7 @@ class Cache:
         return Found(address, route, state)
 
     def route_to(self, gid: bytes, now: float) -> Route | None:
-        """For a name, an IP address or a peer's request, which may use the group's route."""
+        """The route for a name, an IP address or a response. It may be the group's route."""
         route = self.routes.by_gid(gid)
         if self._context.options.route_prot != "acm":
             return route
@@ -212,7 +212,7 @@ class Cache:
         self.failures.pop(Key(key), None)
 
     def set_own_addresses(self, keys: list[bytes], path: bytes, now: float) -> None:
-        """Add these, and give all of ours this path."""
+        """Add these addresses of ours, and set the loopback path for all of them."""
         gid, lid, template = split_path(path)
         times = AFTER_EVERY_EVENT, 0, now, NEVER
         self.loopback = Route(gid, lid, template, Origin.LOCAL, VALID, *times)
@@ -222,7 +222,7 @@ class Cache:
         self.changed()
 
     def forget_address(self, key: bytes) -> None:
-        """Unless the hosts file says the same."""
+        """Drop a learnt address, unless the hosts file gives it the same GID."""
         row = self.addresses.get(key)
         if row and row.origin is not Origin.PRELOADED:
             self.addresses.remove(key, with_line=row.origin is not Origin.LOCAL)
@@ -232,7 +232,7 @@ class Cache:
     # Routes.
 
     def locate(self, gid: bytes, lid: int) -> None:
-        """A port has spoken from this LID, or the SA has said that it is there."""
+        """Record that a datagram or the SA has shown this port to be at this LID."""
         routes, sequence = self.routes, self.tick()
         row = routes.by_gid(gid)
         if not row or row.state is CONTRADICTED or routes.base(row.lid) != routes.base(lid):
@@ -328,7 +328,7 @@ class Cache:
         return any(each.heard > asked and each.gid[8:] != gid[8:] for each in rivals)
 
     def differs(self, route: Route, record: bytes) -> bool:
-        """In what a job depends on. A route file tells no more than this."""
+        """Whether the LID, SL, MTU or rate differs. A route file gives no other field."""
         if route.path == record:
             return False
         ours, theirs = PATH_RECORD.decode(route.path), PATH_RECORD.decode(record)
@@ -375,7 +375,7 @@ class Cache:
         self.paths.revoke()
 
     def flush(self, key: Key, now: float) -> None:
-        """With the route that it leads to, which may be what was wrong."""
+        """Drop a destination and its route, since either may be the wrong one."""
         address, route, _ = self.find(key, now)
         self.addresses.remove(key.destination, with_line=True)
         self.failures.pop(key, None)
@@ -394,7 +394,7 @@ class Cache:
         self._start_empty()
 
     def changed(self) -> None:
-        """A row that may have been served is no longer as it was."""
+        """Revoke the issued paths, after a change to a row that may have been served."""
         self.tick()
         self.paths.revoke()
 

@@ -103,7 +103,7 @@ def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -
 
 
 def flush_routes(cache: Cache) -> Iterator[None]:
-    """Those too that no entry shows, such as the routes of addresses that have gone."""
+    """Remove all routes, even those that no entry shows because their address has gone."""
     cache.table = None
     if cache.route_file:
         cache.route_file.rows = 0

@@ -127,7 +127,7 @@ class Routes:
         return [*filter(None, map(self._row, {lid, base})), *self._others(base)]
 
     def put(self, route: Route, *, keep: bool = False) -> bool:
-        """In place of the route with its key. Whether that evicted another."""
+        """Store the route under its key. Returns whether that evicted another."""
         if self._is_plain(route) and self._guid_at(route.lid) == route.gid[8:]:
             if self._pack(route):
                 return False
@@ -145,11 +145,11 @@ class Routes:
         return self._unindex(self.others.put(route.key, route, keep=keep))
 
     def keep(self, route: Route) -> bool:
-        """A local client uses it. Whether that evicted another."""
+        """Mark the route as used by a local client. Returns whether that evicted another."""
         return bool(self.others.spare) and self._unindex(self.others.keep(route.key))
 
     def remove(self, route: Route) -> None:
-        """The route with its key, wherever that leads."""
+        """Remove the route with this one's key, whichever LID it has."""
         if route.parameters == PLAIN and not route.is_for_lid and (lid := self._lid_of(route.gid)):
             place = bisect.bisect_left(self._guids, int.from_bytes(route.gid[8:], "big"))
             del self._guids[place], self._lids[place]

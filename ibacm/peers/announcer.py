@@ -84,7 +84,7 @@ class Announcer:
             await self._ask(address, group_target(group))
 
     async def _check_conflicts(self) -> None:
-        """By unicast, since each multicast would turn all peers to us."""
+        """Ask each rival by unicast, since a multicast would point all peers at us."""
         for address, conflict in list(self._conflicts.items()):
             now = trio.current_time()
             if now < conflict.check_at:

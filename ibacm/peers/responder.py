@@ -39,7 +39,7 @@ class Responder:
         )
 
     def answer(self, response: PendingResponse) -> None:
-        """Along our route to the peer, since the group's SL is not safe on a torus."""
+        """Respond along our route to the peer, since the group's SL is not safe on a torus."""
         if response in self._without_path:
             return
         if self._context.peer_lookups.take():

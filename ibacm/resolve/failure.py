@@ -18,7 +18,7 @@ class LookupFailed(Exception):
 
     @property
     def was_not_sent(self) -> bool:
-        """Then it says nothing about the destination."""
+        """Whether no query went out, so that the failure says nothing about the destination."""
         outcome = self.outcome
         return not outcome.is_answer and outcome.status in (Status.ENOMEM, Status.ENOTCONN)
 

@@ -302,7 +302,7 @@ class Lookups:
         by_name = not lookup.key.is_port
         lookup.route_query = self.routes.ask(port, by_name=by_name, can_wait=lookup.is_remote)
         outcome = await lookup.route_query
-        self._sampling.end_check(port.gid)
+        self._sampling.end_check(port.gid or port.parameters.dgid.packed)
         return outcome
 
     async def _check_route(self, lookup: Lookup, port: Key) -> None:
@@ -344,7 +344,7 @@ class Lookups:
         return may_serve(found.state, self._context.options.serve_stale) and not self._is_closed
 
     def _start_timer(self, lookup: Lookup) -> None:
-        """One that is running goes on, or a burst of events could keep a client waiting."""
+        """A running timer is not restarted, or a burst of events could keep a client waiting."""
         if not lookup.has_timer:
             lookup.has_timer = True
             self.stale_timers.start(functools.partial(self._stop_waiting, lookup))

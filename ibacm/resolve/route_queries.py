@@ -36,7 +36,7 @@ class RouteQueries:
         self._unshared: set[SaQuery] = set()
 
     def ask(self, key: Key, *, by_name: bool, can_wait: bool) -> SaQuery:
-        """For a LID or a GID. The cache has the answer before any caller goes on."""
+        """Ask for the route to a LID or a GID. The cache has it before any caller resumes."""
         info = self._info
         if key.gid:
             key = Key.for_gid(self._cache.routes.canonical(key.gid), key.parameters)
@@ -50,7 +50,7 @@ class RouteQueries:
         return query
 
     async def path_to_peer(self, gid: Gid) -> bytes:
-        """Empty if there is none. The peer will ask again."""
+        """The path for a response. It is empty if there is none, and the peer will ask again."""
         cache, serve_stale = self._cache, self._info.context.options.serve_stale
         for may_ask in True, False:
             now = trio.current_time()

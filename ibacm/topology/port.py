@@ -70,7 +70,7 @@ class Port:
         return [self._endpoints[partition] for partition in partitions]
 
     def take_event(self, state: PortState) -> None:
-        """Whatever happened, this is how the port is now. `arrange` must follow."""
+        """Take the port's state after an event of any kind. `arrange` must follow."""
         self._event_at = trio.current_time()
         self.events += 1
         self.take_state(state)
