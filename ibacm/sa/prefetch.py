@@ -82,6 +82,7 @@ class _Plan:
     # would crowd the start of the window.
     fraction: float
     opens: float = math.inf  # for any reason but the table's age
+    follow_up: float = -math.inf  # when to see whether a table that has grown is still growing
     is_settled: bool = False
     has_asked_size: bool = False
     in_flight: bool = False
@@ -251,19 +252,21 @@ class Prefetcher:
         try:
             records = await self._source.paths(info, self._timeout)
         except TableError as error:
-            again = _RETRY_SECONDS * (1 + random.random())
+            again = trio.current_time() + _RETRY_SECONDS * (1 + random.random())
             if not endpoint.is_closed:
                 self._note_problem(plan, str(error))
         else:
             await endpoint.take_table(records, began)
-            rows = len(records) // _RECORD_SIZE
-            again = _BOOT_SECONDS if self._is_auto and rows > _GROWTH * rows_before else math.inf
+            rows, now = len(records) // _RECORD_SIZE, trio.current_time()
+            if rows > _GROWTH * rows_before:
+                plan.follow_up = now + _BOOT_SECONDS
+            again = plan.follow_up if now < plan.follow_up else math.inf
             if not endpoint.is_closed:
-                plan.problem, seconds = "", trio.current_time() - started
+                plan.problem = ""
                 self._context.log.info(
-                    "%s: fetched a table of %d routes in %.2f s", info, rows, seconds
+                    "%s: fetched a table of %d routes in %.2f s", info, rows, now - started
                 )
-        plan.opens, plan.in_flight = min(plan.opens, trio.current_time() + again), False
+        plan.opens, plan.in_flight = min(plan.opens, again), False
         del plan.waiters[: len(waiters)]
         _wake(waiters)
 

@@ -114,23 +114,26 @@ async def test_fetches_are_spread_after_start_up_and_after_a_burst_of_events(
     for _ in range(2):
         began = trio.current_time()
         await trio.sleep(HOUR)
-        times = [time - began for time in table_times(*nodes) if time >= began]
-        assert len(times) == 60 and max(times) < 301
+        times = [
+            next(time for time in table_times(node) if time >= began) - began for node in nodes
+        ]
+        assert max(times) < 301
         assert all(10 <= sum(at <= time < at + 100 for time in times) <= 30 for at in (0, 100, 200))
         for _ in range(10):
             cluster.subnet.restart_sm()
             await trio.sleep(0.001)
+    assert len(table_times(*nodes)) == 60 * 3  # the first, its follow-up, and one for the burst
 
 
 @pytest.mark.parametrize(("minutes", "period"), [(-1, DAY), (60, HOUR)])
 async def test_a_table_is_renewed_before_its_routes_expire(pair, minutes, period, autojump_clock):
     node, other = pair
     await node.start(route_prefetch="yes", prefetch_spread=60, route_timeout=minutes)
-    await trio.sleep(60)
+    await trio.sleep(720)
     for _ in range(1000):
         await node.path(other.gid)
         await trio.sleep(period / 200)
-    times = table_times(node)
+    times = table_times(node)[1:]  # from the follow-up to the first
     gaps = [later - earlier for earlier, later in zip(times, times[1:])]
     assert len(set(gaps)) == 5 and all(period - 80 < gap < period for gap in gaps)
     assert single_queries(node) == 0
@@ -159,7 +162,7 @@ async def test_an_event_during_a_fetch_calls_for_another(pair, sa, autojump_cloc
     await trio.sleep(1)
     node.change()
     await trio.sleep(HOUR)
-    first, second = table_times(node)
+    first, second, _follow_up = table_times(node)
     assert second - first == pytest.approx(5)
 
 
@@ -191,9 +194,9 @@ async def test_a_restored_table_is_fetched_again_only_when_due(
     cluster.subnet.delay = lambda: 0.01
     await node.start(snapshot=snapshot, **AT_ONCE)
     await trio.sleep(DAY / 2 - HOUR)
-    assert sa.table_queries == 1 + new_sm
+    assert sa.table_queries == 2 + new_sm
     await trio.sleep(2 * HOUR)
-    assert sa.table_queries == 2
+    assert sa.table_queries == 3
 
 
 SPOILERS = {
@@ -285,10 +288,17 @@ async def test_auto_follows_the_subnets_size_or_assumes_a_large_one(
     assert 0.25 * spread < firsts[15] < 0.75 * spread < firsts[-1] < 1.01 * spread
 
 
-async def test_auto_fetches_again_while_the_cluster_is_still_booting(cluster, sa, autojump_clock):
-    node = await cluster.add().start(route_prefetch="yes")
-    await trio.sleep(300)
+@pytest.mark.parametrize("events", [0, 1])
+@pytest.mark.parametrize("spread", [None, 10])
+async def test_it_fetches_again_while_the_cluster_is_still_booting(
+    cluster, sa, spread, events, autojump_clock
+):
+    node = await cluster.add().start(route_prefetch="yes", prefetch_spread=spread)
+    await trio.sleep(100)
+    if events:  # its table is no larger, which says nothing so soon after the first
+        node.change()
+    await trio.sleep(100)
     late = cluster.add()
     await trio.sleep(DAY / 2)
     await node.path(late.gid)
-    assert (sa.table_queries, sa.path_queries) == (3, 0)
+    assert (sa.table_queries, sa.path_queries) == (3 + events, 0)
