@@ -18,6 +18,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
+from ibacm.cache import sample
 from tests.simulated.cluster import open_cluster
 from tests.simulated.oracle import BLUE, DEFAULT
 from tests.simulated.world import FORMS, HOSTS, LONGEST_WAIT, World, run_inline
@@ -68,8 +69,9 @@ class Fabric(RuleBasedStateMachine):
 
         def run():
             ending, inline = None, mock.patch.object(trio.to_thread, "run_sync", run_inline)
+            small_sample = mock.patch.object(sample, "SIZE", 2)  # or four hosts would never fill it
             try:
-                with inline, tempfile.TemporaryDirectory() as folder:
+                with inline, small_sample, tempfile.TemporaryDirectory() as folder:
                     trio.run(main, Path(folder), clock=trio.testing.MockClock(autojump_threshold=0))
             except BaseException as error:
                 ending = error
