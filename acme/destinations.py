@@ -14,10 +14,10 @@ from .operands import Operand, guess, read_sources
 _LINK_LOCAL = b"\xfe\x80"
 
 
-def read_node_sets(arguments: Iterable[str]) -> list[str]:
+def read_node_sets(arguments: Iterable[str], *, with_ports: bool = False) -> list[str]:
     """Without repeats. Each argument gives at least one."""
     try:
-        return list(dict.fromkeys(read_hosts(*arguments)))
+        return list(dict.fromkeys(read_hosts(*arguments, with_ports=with_ports)))
     except ValueError as error:
         raise Failure(error, Exit.USAGE) from None
 

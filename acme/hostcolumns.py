@@ -14,10 +14,11 @@ from .nodeset import split
 _ADVICE = "give one host or node set on each line"
 _TITLE = re.compile(r"node_?list|node_?name|host[_ ]?names?", re.IGNORECASE)
 _SHORT_TITLE = re.compile(r"hosts?|v?node|name", re.IGNORECASE)  # alone, these may be hosts
-# A rule under the titles, the date above `sinfo -l`, qhost's summary, and an empty partition.
+# A rule under the titles, the date above `sinfo -l`, qhost's summary, an empty partition, Slurm's
+# defaults, and Excel's note of the delimiter.
 _NO_HOST = re.compile(
     r"-{3}[-\s]*|\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}|global(\s+-)+|.*\s0\s+n/a"
-    r"|NodeName=DEFAULT\s.*"
+    r"|NodeName=DEFAULT\s.*|sep=.?"
 )
 _EMPTY_OR_TOTAL = re.compile(r'[,;|"\s]*(totals?[,;|:"\s].*)?', re.IGNORECASE)
 _ONE_FIELD = re.compile(
@@ -62,7 +63,7 @@ class _Layout:
         self._titles: list[str] = []
         self._delimiter: str | None = None
         self._column = 0
-        self._has_commas = False
+        self._is_typed_list = False
         self._lists: dict[int, list[str]] = {}  # by line: those that were taken as all hosts
         self._addresses: dict[str, dict[tuple[int, bool], str]] = {}  # of /etc/hosts, by name
 
@@ -79,7 +80,7 @@ class _Layout:
         # A list of LIDs is all numbers, such as `11 0xc`.
         if len(words) > 1 and not all(map(_NUMBER.fullmatch, words)):
             if _STATE.fullmatch(words[1]):
-                return words[:1]
+                return [re.sub(r"^([^:]+):[0-9]+$", r"\1", words[0])]  # pssh's port is ssh's
             if words[1].isdigit() and not words[0].isdigit():
                 return self._counted(words)
             if "," not in text and all(map(_NAME.fullmatch, words[1:])) and _is_ip(words[0]):
@@ -88,37 +89,49 @@ class _Layout:
                 raise ValueError(f"{quoted(odd)} is a number, not a host; {_ADVICE}")
         if words:
             self._lists[number] = words
-            self._has_commas = self._has_commas or "," in text
+            # A table has no space after its commas, and no node sets side by side.
+            if len(words) > 1:
+                has_set = "[" in words[1] and _has_digit(words[0])
+                has_comma = f"{words[0]}," in text
+                self._is_typed_list |= has_set or (has_comma and (", " in text or "[" in text))
         return words
 
     def check_columns(self) -> None:
         """Refuse what reads as a list of hosts line by line, but is a table as a whole."""
+        wide = {number: words for number, words in self._lists.items() if len(words) > 1}
         firsts = {words[0] for words in self._lists.values()}
+        series = {_kind(word) for word in firsts if wide} - {""}
         seen: set[tuple[int, str]] = set()
-        for number, words in self._lists.items():
+        for number, words in wide.items():
             for cell in enumerate(words):
-                if cell[1] not in firsts and cell in seen:
+                if cell in seen and cell[1] not in firsts and _kind(cell[1]) not in series:
                     raise LineError(number, f"{quoted(cell[1])} repeats as a column; {_ADVICE}")
                 if cell[0]:
                     seen.add(cell)
-        rows = self._lists.values()
-        are_unlike = all(len(set(map(_has_digit, words[:2]))) > 1 for words in rows)
-        if len(rows) > 1 and are_unlike and not self._has_commas:
-            number, words = next(iter(self._lists.items()))
-            raise LineError(
-                number, f"{quoted(words[0])} and {quoted(words[1])} look like columns; {_ADVICE}"
-            )
+        # A line with no digit may hold titles that are not known here.
+        rows = {number for number, words in self._lists.items() if any(map(_has_digit, words))}
+        wide = {number: words for number, words in wide.items() if number in rows}
+        is_wide = len(wide) > max(1, len(rows) // 2)
+        if is_wide and not self._is_typed_list and _are_columns(list(wide.values())):
+            number, (first, second, *_) = next(iter(wide.items()))
+            cause = f"{quoted(first)} and {quoted(second)} look like columns"
+            raise LineError(number, f"{cause}; {_ADVICE}, or title the hosts' column Hostname")
+        for number, words in list(self._lists.items())[:1]:
+            if _SHORT_TITLE.fullmatch(" ".join(words)) and rows:
+                cause = f"{quoted(words[0])} may be a title or a host"
+                raise LineError(number, f"{cause}; put a # before it, or move it down")
 
     def _take_titles(self, text: str) -> bool:
         found = re.search("[,;|\t]", text)
         delimiter = found[0] if found else None
         titles = _cells(text, delimiter)
         columns = [index for index, title in enumerate(titles) if _TITLE.fullmatch(title)]
+        is_first = not (self._titles or self._lists or self._addresses)
+        may_be_titles = is_first or (delimiter and not self._titles and ", " not in text)
+        if not columns and may_be_titles and len(titles) > 1 and not _has_digit(text):
+            columns = [index for index, title in enumerate(titles) if _SHORT_TITLE.fullmatch(title)]
         if columns and self._lists:
             raise ValueError("column titles stand below other text; put a # before that text")
-        is_first = not (self._titles or self._lists or self._addresses)
-        if not columns and is_first and len(titles) > 1 and not _has_digit(text):
-            columns = [index for index, title in enumerate(titles) if _SHORT_TITLE.fullmatch(title)]
         if columns:
             self._titles, self._delimiter, self._column = titles, delimiter, columns[0]
         return bool(columns)
@@ -172,6 +185,21 @@ def _cells(text: str, delimiter: str | None) -> list[str]:
 
 def _has_digit(word: str) -> bool:
     return re.search("[0-9]", word) is not None
+
+
+def _are_columns(rows: list[list[str]]) -> bool:
+    """Whether the first two words are of two kinds, as in `cn1 rack1`, or are `cn1 cn1-ib`."""
+    left, right = ({_kind(words[column]) for words in rows} for column in (0, 1))
+    pairs = (sorted(words[:2]) for words in rows)
+    are_aliases = all(long.startswith((f"{short}.", f"{short}-")) for short, long in pairs)
+    return are_aliases or (left.isdisjoint(right) and 1 in (len(left), len(right)))
+
+
+def _kind(word: str) -> str:
+    """Alike for the hosts of one series, for all IP addresses, and for all words with no digit."""
+    if _is_ip(word):
+        return "IP"
+    return re.sub(r"[0-9]+|\[.*?\]", "0", word.lower()) if _has_digit(word) else ""
 
 
 def _is_ip(word: str) -> bool:

@@ -18,8 +18,10 @@ _INCLUDE = re.compile(r"""#include\s+["<]?([^\s">]+)[">]?\s*(?:#.*)?""")
 # `user@cn1:22` is for ssh, and so is its port. Slurm counts tasks as `cn1*4`, and LSF as `4*cn1`.
 _LOGIN = re.compile(r"[\w.:-]+@(.+?)(?:(?<=[^:]):[0-9]+)?")
 _COUNTED = re.compile(r"(?:[0-9]+\*)?(.+?)(?:\*[0-9]+)?")
-# MPICH and Intel MPI count processes as `cn1:4`. From 1024 up, the number is taken for a port.
-_PROCESSES = re.compile(r"([^:/]+):([0-9]{1,4})")
+# In `cn1:4` the number is a port, or the count of processes in a file for MPICH or Intel MPI.
+_NUMBERED = re.compile(r"([^:/]+):([0-9]{1,5})")
+_MOST_PROCESSES = 1023
+_MPICH_KEY = re.compile(r"\s(?:binding|ifhn|user)=")
 _HOST = re.compile(
     r"\w[\w.-]*(:[0-9]+)?"
     r"|\[?[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(?:%[\w.-]+)?(?:\](:[0-9]+)?)?"
@@ -27,10 +29,16 @@ _HOST = re.compile(
 )
 
 
-def read_hosts(*arguments: str) -> list[str]:
-    """A file gives each host once. Raises ValueError, naming the file and the line."""
+def read_hosts(*arguments: str, with_ports: bool = True) -> list[str]:
+    """A file gives each host once. Raises ValueError, naming the file and the line.
+
+    Daemons have ports and destinations do not, so `with_ports` says which a file is read for.
+    """
     budget = Budget()
-    sources = [_HostFile(each[1:], budget) if each.startswith("@") else each for each in arguments]
+    sources = [
+        _HostFile(each[1:], budget, with_ports) if each.startswith("@") else each
+        for each in arguments
+    ]
     for source in sources:
         if isinstance(source, str):
             budget.reserve(source)
@@ -44,8 +52,9 @@ def read_hosts(*arguments: str) -> list[str]:
 class _HostFile:
     """A file and those that it includes, measured in full before any node set is expanded."""
 
-    def __init__(self, path: str, budget: Budget) -> None:
+    def __init__(self, path: str, budget: Budget, with_ports: bool) -> None:
         self._budget = budget
+        self._with_ports = with_ports
         self._folder = os.path.dirname(path)
         self._paths: set[str] = set()
         self._node_sets: dict[str, str] = {}  # with the place where each was first seen
@@ -76,17 +85,21 @@ class _HostFile:
         try:
             texts, includes = _read_lines(path)
             self._paths.add(os.path.realpath(path))
-            entries = [(number, entry, False) for number, entry in host_entries(texts)]
+            found = [(number, _bare(entry)) for number, entry in host_entries(texts)]
+            if not self._with_ports or any(map(_MPICH_KEY.search, texts.values())):
+                found = [(number, _without_number(entry)) for number, entry in found]
+            _check_ports(found, texts)
         except lines.ConfigError as error:
             raise ValueError(f"{included_at}{name} {error.problem.message}") from None
         except LineError as error:
             raise ValueError(f"{name}:{error.line}: {error}") from None
+        entries = [(number, entry, False) for number, entry in found]
         entries += [(number, file, True) for number, file in includes.items()]
         for number, entry, is_file in sorted(entries, key=lambda each: each[0]):
             if is_file:
                 self._include(entry, f"{name}:{number}", depth + 1)
             else:
-                self._add(_bare(entry), f"{name}:{number}")
+                self._add(entry, f"{name}:{number}")
 
     def _add(self, node_set: str, place: str) -> None:
         if node_set not in self._node_sets:
@@ -130,8 +143,28 @@ def _bare(entry: str) -> str:
     for form in _LOGIN, _COUNTED:
         if match := form.fullmatch(entry):
             entry = match[1]
-    match = _PROCESSES.fullmatch(entry)
-    return match[1] if match and int(match[2]) < 1024 else entry
+    return entry
+
+
+def _without_number(entry: str) -> str:
+    match = _NUMBERED.fullmatch(entry)
+    return match[1] if match else entry
+
+
+def _check_ports(entries: list[tuple[int, str]], texts: dict[int, str]) -> None:
+    """Refuse what may be a file for MPICH: one host to a line, and most with a small number."""
+    numbered = {line: match for line, entry in entries if (match := _NUMBERED.fullmatch(entry))}
+    if (
+        2 * len(numbered) >= len(entries) > 0
+        and all(int(match[2]) <= _MOST_PROCESSES for match in numbered.values())
+        and all(re.fullmatch(r"[\w.:-]+", text) for text in texts.values())
+    ):
+        line, match = next(iter(numbered.items()))
+        raise LineError(
+            line,
+            f"{match[2]} in {lines.quoted(match[0])} may be a TCP port or MPI's count of processes;"
+            " for a port, put a comma after it; for counts, pipe `cut -d: -f1 FILE` to @-",
+        )
 
 
 def _check(host: str) -> None:

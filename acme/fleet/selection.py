@@ -34,5 +34,5 @@ def run_on_fleet(
     arguments: argparse.Namespace, command: Callable[[list[str], argparse.Namespace], int]
 ) -> int:
     return subcommands.reporting_failure(
-        arguments, lambda: command(read_node_sets([arguments.service]), arguments)
+        arguments, lambda: command(read_node_sets([arguments.service], with_ports=True), arguments)
     )

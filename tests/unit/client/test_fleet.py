@@ -146,17 +146,17 @@ def test_the_local_daemon_is_a_fleet_of_one(acme, start, run_folder):
 @pytest.mark.parametrize(
     "content",
     [
-        b"n1\nn2\nn3:7000",
-        b"\xef\xbb\xbf# r\xe4ck 1\r\n n[1-2] # two\r\n\r\n\tn3:7000\r\n",
-        "n1\r\nn2\r\nn3:7000\r\n".encode("utf-16"),
-        b"n1,n2 n3:7000\r",
-        b'"n1";\n"n2",,\n;;\n,\nn3:7000#last\n',
-        b"n1 slots=4 max-slots = 8\nn2\tslots=4\nn3:7000\n",
+        b"n1\nn2\nn3:7",
+        b"\xef\xbb\xbf# r\xe4ck 1\r\n n[1-2] # two\r\n\r\n\tn3:7\r\n",
+        "n1\r\nn2\r\nn3:7\r\n".encode("utf-16"),
+        b"n1,n2 n3:7\r",
+        b'"n1";\n"n2",,\n;;\n,\nn3:7#last\n',
+        b"n1 slots=4 max-slots = 8\nn2\tslots=4\nn3:7\n",
     ],
 )
 def test_host_files_as_saved(tmp_path, content):
     (tmp_path / "hosts").write_bytes(content)
-    assert read_hosts(f"@{tmp_path}/hosts") == ["n1", "n2", "n3:7000"]
+    assert read_hosts(f"@{tmp_path}/hosts") == ["n1", "n2", "n3:7"]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ib_acme.destinations import read_node_sets
 from ib_acme.hostlist import read_hosts
 
 SINFO = "batch* up infinite 2 idle cn[1-2]\ngpu up 1-00:00:00 1 down* cn3\nnew up 30:00 0 n/a\n"
 SINFO_N = "cn1  1  batch*  idle\ncn1  1  gpu2  idle\ncn2  1  batch*  mix\ncn3  1  batch*  down*\n"
 THREE_HOSTS = {
     "plain": "cn1\ncn2 cn3\n",
+    "repeats side by side": "cn1 cn2\ncn3 cn2\n",
     "repeats": "cn1\ncn1\nCN1\ncn[1-2]\ncn3\ncn2\n",
     "sinfo -N -h": SINFO_N,
     "sinfo -N": f"NODELIST NODES PARTITION STATE\n{SINFO_N}",
@@ -40,9 +42,9 @@ THREE_HOSTS = {
     "qselect": "all.q@cn1\nall.q@cn2\nb.q@cn2\nall.q@cn3\n",
     "Open MPI": "cn1 slots=4 max_slots=8\nuser@cn2 slots = 2 port=2222\ncn3\n",
     "rank file": "rank 0=cn1 slot=0\nrank 1=cn2 slot=1:0-2\nrank 2=cn3 slot=0\n",
-    "MPICH and Intel MPI": "cn1:4\ncn2:128 binding=user:0,1 ifhn=cn2-ib\ncn3\n",
-    "pssh": "root@cn1:2222\ncn2:22 root\nadmin@cn3\n",
-    "spreadsheet": 'Rack;Host;Note\n1;cn1;\n1;"cn2";"a; b"\n;;\n2;cn3;new\nTotal;3;\n',
+    "MPICH": "cn1:4\ncn2:128 binding=user:0,1 ifhn=cn2-ib\ncn3\n",
+    "pssh": "root@cn1:2222\ncn2:2222 root\nadmin@cn3\n",
+    "spreadsheet": 'sep=;\nRack;Host;Note\n1;cn1;\n1;"cn2";"a; b"\n;;\n2;cn3;new\nTotal;3;\n',
 }
 
 
@@ -72,10 +74,27 @@ def test_each_machine_once_and_no_other_column(read, kind):
         "192.0.2.1 192.0.2.2 fe80::1",
         "cn1:6125 cn1:7000 [::1]:6125 /run/a.sock run/b.sock",
         "node\nhost",
+        "cn1,cn2\ncn3,cn4",
+        "alpha beta\ngamma delta",
+        "cn1 gpu1\ngpu2 cn2",
+        "cn1:625\ncn2\ncn3",
+        "web1 db1\nmail2 dns3",
+        "cn1:625\ncn2:6125",
+        "cn1:625,\ncn2:625",
+        "cn1:625 cn2:625",
     ],
 )
 def test_plain_lists_are_taken_as_they_are(read, text):
-    assert read(text) == text.replace(",", "").split()
+    assert read(text) == text.replace(",", " ").split()
+
+
+def test_node_sets_side_by_side_are_no_table(read):
+    assert read("a[1-2] b[1]\na3 b[2-3]") == ["a1", "a2", "b1", "a3", "b2", "b3"]
+
+
+def test_a_destination_has_no_port_so_a_number_is_a_count(tmp_path):
+    (tmp_path / "hosts").write_text("cn1:4\ncn2:2048\ncn1:4\nfe80::1\n")
+    assert read_node_sets([f"@{tmp_path}/hosts"]) == ["cn1", "cn2", "fe80::1"]
 
 
 def test_etc_hosts_gives_one_address_for_each_machine(read):
@@ -112,6 +131,14 @@ def test_pdsh_includes(tmp_path):
         ("cn1 4 cn2 4\ncn3 4", "1: it is unclear which column"),
         ("cn1 rack1\ncn2 rack1", "2: 'rack1' repeats as a column"),
         ("cn1 alice\ncn2 bob", "1: 'cn1' and 'alice' look like columns"),
+        ("cn1,alice\ncn2,bob\ncn3,", "1: 'cn1' and 'alice' look like columns"),
+        ("server;rack\ncn1;r1\ncn2;r2", "2: 'cn1' and 'r1' look like columns"),
+        ("cn1 192.0.2.1\ncn2 192.0.2.2", "1: 'cn1' and '192.0.2.1' look like columns"),
+        ("192.0.2.1,cn1\n192.0.2.2,cn2", "1: '192.0.2.1' and 'cn1' look like columns"),
+        ("cn1.example cn1\ngpu1.example gpu1\ncn2.example cn2", "1: 'cn1.example' and 'cn1'"),
+        ("Host\ncn1\ncn2", "1: 'Host' may be a title or a host"),
+        ("Our nodes\nrack,node\nr1,cn1", "2: column titles stand below other text"),
+        ("cn1\ncn2:4\ncn3:128", "2: 4 in 'cn2:4' may be a TCP port or MPI's count"),
         ("cn1 batch 32", "1: '32' is a number"),
         ("1 cn1\n2 cn2", "1: '1' is a number"),
         ("192.0.2.1 cn1\n192.0.2.2 cn1", "2: 'cn1' has the address 192.0.2.1 above"),
