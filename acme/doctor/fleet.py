@@ -23,7 +23,18 @@ from ..fleet.remote import C_VERSION, Node, RemoteDaemon, is_refused
 from . import endpoints, pairs
 from .endpoints import START_SM, is_limited, partition_of
 from .findings import HERE, RESTART, Broken, Finding, Result, run_checks
-from .peer import Explainer, Timeouts, absent_daemon, both_limited, is_stuck, owns, stuck_daemon
+from .peer import (
+    Explainer,
+    Timeouts,
+    absent_daemon,
+    both_limited,
+    is_stuck,
+    is_unreachable,
+    no_endpoint,
+    owns,
+    stuck_daemon,
+    unreachable_host,
+)
 from .sa import DENIED, probe_sm
 from .summary import Observation, Row, summarize
 
@@ -40,13 +51,14 @@ class Examined:
 
 def timeouts_within(total: float) -> Timeouts:
     """Parts of one time-out. Of 30 s, they outlast a daemon's own tries at its default options."""
-    return Timeouts(status=total / 6, sa=total / 4, lookup=total / 3)
+    return Timeouts(status=total / 6, sa=total / 4, lookup=total / 3, total=total)
 
 
 async def examine_fleet(
     hosts: list[str], wanted: pairs.Request, explainer: Explainer
 ) -> tuple[list[Row], int]:
     """The findings, and the number of paths that were checked."""
+    deadline = trio.current_time() + explainer.timeouts.total
     examine = functools.partial(examine_node, timeouts=explainer.timeouts)
     examined = await ask_each(hosts, examine)
     nodes = [each.node for each in examined]
@@ -68,7 +80,7 @@ async def examine_fleet(
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(probe_closed)
-        found, count = await pairs.check_pairs(working, nodes, wanted, explainer)
+        found, count = await pairs.check_pairs(working, nodes, wanted, explainer, deadline)
     remarks = {str(node.host): _remark(node) for node in nodes}
     return summarize(remarks, observations + found), count
 
@@ -165,12 +177,7 @@ class _Fleet:
     def _check_ports(self, node: Node) -> Finding:
         status = node.status
         if node.is_legacy and not status.endpoints:
-            raise Broken(
-                f"its ibacm ({status.version}) has no working endpoint, so its port is down or has"
-                " no address",
-                "check its cable, and `ibstat` there",
-                "port down",
-            )
+            raise no_endpoint(node, "its ibacm")
         if not (node.is_legacy or status.ports):
             raise Broken("its ibacm has no InfiniBand port", "run `acme doctor` there", "no device")
         links = endpoints.links_of(status.ports, status.links)
@@ -210,9 +217,8 @@ def _check_reachable(node: Node) -> Finding:
         raise stuck_daemon("its ibacm")
     if isinstance(error.__cause__, socket.gaierror):
         raise Broken(reason_for(error), "check the spelling", "unknown host")
-    if isinstance(error.__cause__, OSError):
-        fix = "check that the node is up, and that no firewall is in the way"
-        raise Broken(reason_for(error), fix, "unreachable")
+    if is_unreachable(error):
+        raise unreachable_host(reason_for(error), error)
     raise Broken(reason_for(error), "check the host and the port, and run `acme doctor` there")
 
 

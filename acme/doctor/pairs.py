@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import trio
 
 from ibacm.admin.schema import EndpointStatus
 from libacm import Gid
@@ -19,7 +19,7 @@ from ..fleet.polling import ask_each
 from ..fleet.remote import MAX_DESTINATIONS, Node
 from ..operands import guess
 from .endpoints import is_limited, partition_of, uses_multicast
-from .findings import PEER, note
+from .findings import PEER, Broken, note
 from .path import Outcome, Pair, check_path
 from .peer import Destination, Explainer, owns
 from .summary import Observation
@@ -29,6 +29,11 @@ from .summary import Observation
 _DELIVERIES, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 4096, 4, 32
 _FEW_PAIRS = 256
 _CONNECTIONS_PER_NODE = 128
+_OUT_OF_TIME = Broken(
+    f"the time ran out before the path to {PEER} was checked",
+    "fix any other fault, or allow more time with --timeout",
+    "not checked",
+).result("cached path")
 
 
 class Request(NamedTuple):
@@ -49,7 +54,11 @@ class _Member(NamedTuple):
 
 
 async def check_pairs(
-    working: Sequence[Node], nodes: Sequence[Node], wanted: Request, explainer: Explainer
+    working: Sequence[Node],
+    nodes: Sequence[Node],
+    wanted: Request,
+    explainer: Explainer,
+    deadline: float,
 ) -> tuple[list[Observation], int]:
     """Paths start only at `working` nodes. Returns what was seen, and the number of paths."""
     pairs = list(
@@ -69,7 +78,7 @@ async def check_pairs(
         return bool(wanted.destinations) or all(map(uses_multicast, ends))
 
     first = [attrs.evolve(pairs[i], asks_peers=may_ask(pairs[i])) for i in sorted(asking)]
-    outcomes = await check_all(first, explainer)
+    outcomes = await check_all(first, explainer, deadline)
     gids = {pair.destination: each.path.dgid for pair, each in zip(first, outcomes) if each.path}
     blamed = {
         pair.destination for pair, each in zip(first, outcomes) if each.results[-1].blames_peer
@@ -85,7 +94,7 @@ async def check_pairs(
         if index not in asking and pair.destination not in blamed
         if (gid := pair.destination.gid or gids.get(pair.destination))
     ]
-    outcomes += await check_all(rest, explainer)
+    outcomes += await check_all(rest, explainer, deadline)
     observations = []
     for pair, outcome in zip(first + rest, outcomes):
         here, destination = str(pair.node.host), pair.destination
@@ -94,12 +103,20 @@ async def check_pairs(
             if result.is_broken or result.check == "source":
                 host = owner if result.blames_peer else here
                 observations.append(Observation(host, result, here, destination.label))
-    return observations, len(outcomes)
+    return observations, sum(each.results != [_OUT_OF_TIME] for each in outcomes)
 
 
-async def check_all(pairs: Sequence[Pair], explainer: Explainer) -> list[Outcome]:
+async def check_all(
+    pairs: Sequence[Pair], explainer: Explainer, deadline: float = math.inf
+) -> list[Outcome]:
+    async def check(pair: Pair) -> Outcome:
+        with trio.move_on_at(deadline):
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return await _check(explainer, pair)
+        return Outcome([_OUT_OF_TIME], None)
+
     at_once = _CONNECTIONS_PER_NODE * len({pair.node.host for pair in pairs})
-    return await ask_each(pairs, functools.partial(_check, explainer), at_once)
+    return await ask_each(pairs, check, at_once)
 
 
 async def _check(explainer: Explainer, pair: Pair) -> Outcome:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import math
 import re
 import socket
 from collections.abc import Callable, Mapping
@@ -14,6 +16,7 @@ import libacm
 from ibacm.admin.schema import EndpointStatus
 from libacm.addresses import Address, AddressType, Gid
 
+from ..fleet.polling import reason_for
 from ..fleet.remote import Node, RemoteDaemon, is_refused, read_node
 from . import endpoints
 from .endpoints import is_limited, partition_of
@@ -34,6 +37,7 @@ class Timeouts:
     status: float
     sa: float
     lookup: float
+    total: float = math.inf
 
 
 @attrs.frozen(eq=False)
@@ -100,6 +104,30 @@ def is_stuck(error: libacm.AcmError | None) -> bool:
     return isinstance(error, libacm.ServiceTimeout) and not error.service
 
 
+def is_unreachable(error: libacm.AcmError | None) -> bool:
+    """Whether no TCP connection was made, and none was refused."""
+    cause = error.__cause__ if error else None
+    return isinstance(cause, OSError) and not is_refused(error)
+
+
+def unreachable_host(cause: str, error: libacm.AcmError, *, blames_peer: bool = False) -> Broken:
+    fix = "check that the node is up, and that no firewall is in the way"
+    if error.errno == errno.ETIMEDOUT:  # the C daemon's backlog holds one connection
+        fix += "; a C ibacm that is stopped or stuck looks the same"
+    return Broken(cause, fix, "unreachable", blames_peer=blames_peer)
+
+
+def no_endpoint(node: Node, who: str, *, blames_peer: bool = False) -> Broken:
+    """For a daemon that does not say why."""
+    return Broken(
+        f"{who} ({node.status.version}) has no working endpoint, so its port is down or has no"
+        " address",
+        "check its cable, and `ibstat` there",
+        "port down",
+        blames_peer=blames_peer,
+    )
+
+
 @attrs.frozen
 class Explainer:
     timeouts: Timeouts
@@ -161,14 +189,18 @@ class Explainer:
             f"the port of {PEER} is on the fabric" if is_on_fabric else f"nobody answers for {PEER}"
         )
         error = peer.error if peer else None
-        if peer and is_stuck(error):
-            return stuck_daemon(f"{known}, and the ibacm on {peer.host}", blames_peer=True)
-        if peer and is_refused(error) and self.tcp_is_on:
-            return absent_daemon(f"{known}, and no ibacm runs on {peer.host}", blames_peer=True)
+        if is_stuck(error):
+            return stuck_daemon(f"{known}, and the ibacm there", blames_peer=True)
+        if is_refused(error) and self.tcp_is_on:
+            return absent_daemon(f"{known}, and no ibacm runs there", blames_peer=True)
+        if error and is_unreachable(error) and self.tcp_is_on:
+            cause = f"{known}, and its host cannot be reached over TCP: {reason_for(error)}"
+            return unreachable_host(cause, error, blames_peer=True)
         if peer and not error:
             return Broken(
-                f"{known}, and its ibacm is healthy, but multicast does not pass between the two",
-                "look for multicast errors in the SM's log, or allow more time with --timeout",
+                f"{known}, and its ibacm answers on TCP, but multicast does not pass between them",
+                "give both the same min_mtu and min_rate, " * peer.is_legacy
+                + "look for multicast errors in the SM's log, or allow more time with --timeout",
                 "multicast",
             )
         if peer:
@@ -204,7 +236,9 @@ def _check_peer(ours: EndpointStatus, peer: Node, address: Address, is_silent: b
             fault = endpoints.port_fault(down)
             cause = f"the port of {PEER} is not on the fabric: {fault}"
             raise Broken(cause, fault.fix, fault.title, blames_peer=True)
-        if is_silent and status.endpoints and not status.truncated:
+        if not status.endpoints:
+            raise no_endpoint(peer, f"the ibacm of {PEER}", blames_peer=True)
+        if is_silent and not status.truncated:
             raise Broken(
                 f"the ibacm on {peer.host} has {endpoints.addresses_of(status)}, but not {address}",
                 "add it to that node's address file or IPoIB interface, and `acme reload` there",

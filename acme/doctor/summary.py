@@ -72,9 +72,11 @@ def summarize(healthy: dict[str, str], observations: Sequence[Observation]) -> l
     groups: dict[Result, list[Observation]] = {}
     for each in shown:
         groups.setdefault(each.result, []).append(each)
+    hosts = dict.fromkeys([*healthy, *(each.host for each in shown)])
+    order = {host: index for index, host in enumerate(hosts)}
     return [
         Row(
-            list(dict.fromkeys(each.host for each in group)),
+            sorted({each.host for each in group}, key=order.__getitem__),
             result.naming(
                 fold(each.here for each in group if each.here),
                 fold(each.peer for each in group if each.peer),

@@ -128,6 +128,26 @@ def test_the_peers_cable_is_out(lab):
         lab("link", "host3", "up")
 
 
+def test_a_c_peer_loses_its_cable_and_then_its_host(lab):
+    def rows():
+        return fleet(lab, "host4-ib", "--timeout", "60", hosts="host[1-2]")
+
+    lab("link", "host4", "down")
+    try:
+        wait_for(lambda: "host4," not in acme(lab, "sm", "-S", "host4", "-e").stdout)
+        for host in "host1", "host2":
+            acme(lab, host, "cache", "flush")
+        healthy, (hosts, text) = rows()
+        assert (healthy, hosts) == (("host[1-2]", "ok"), "host4-ib")
+        assert text.startswith("port down: the ibacm of host4-ib (C) has no working endpoint")
+        lab.run("sm", "ip", "route", "add", "unreachable", "198.51.100.4")
+        assert rows()[1][1].startswith("unreachable: nobody answers for host4-ib, and its host")
+    finally:
+        lab.run("sm", "ip", "route", "del", "unreachable", "198.51.100.4", check=False)
+        stop(lab, "host4")
+        lab("link", "host4", "up")
+
+
 def test_both_ends_are_limited_members(subnet):
     subnet("partition", "0x7fff=sm,host3,host4")
     try:

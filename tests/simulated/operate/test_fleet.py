@@ -9,6 +9,8 @@ import pytest
 import trio
 
 from ib_acme import cli
+from ib_acme.doctor import main as doctor
+from ib_acme.doctor.peer import Timeouts
 from ibacm import __version__
 from ibacm.admin.node_schema import Question
 from ibacm.admin.remote import NodeQueries
@@ -148,6 +150,15 @@ async def test_a_destination_that_nobody_has_is_reported_once(fleet, mock_clock)
         ([*range(1, 41)], "ok", ""),
         (["absent"], "no answer", "nobody answers for absent"),
     ]
+
+
+async def test_paths_are_not_checked_past_the_time_out(fleet, mock_clock, monkeypatch):
+    await fleet.add(2)
+    monkeypatch.setattr(doctor, "timeouts_within", lambda _: Timeouts(600, 600, 600, total=0))
+    assert await fleet.doctor("absent[1-3]") == [
+        ([1, 2], "not checked", "the time ran out before the path to absent[1-3] was checked")
+    ]
+    assert fleet.pairs == 0
 
 
 async def test_without_multicast_no_group_is_demanded(fleet, mock_clock):
