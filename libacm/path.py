@@ -119,21 +119,29 @@ class PathRecord:
         dest_qp_num: int = 0,
         rq_psn: int = 0,
         sq_psn: int = 0,
-        pkey_index: int = 0,
+        pkey_index: int | None = None,
         sgid_index: int = 0,
         grh: bool = False,
         ack_delay: int = 14,
     ) -> Any:
         """A pyverbs `QPAttr` that takes an RC or UC queue pair to RTR, and on to RTS.
 
-        `pkey_index` is the place of `pkey` in the port's table. The ACK time-out is twice the
-        packet lifetime, but at least `ack_delay`, the code for how long an adapter takes to reply.
+        `pkey_index` is the place of `pkey` in the port's table, and is needed outside the default
+        partition. The ACK time-out is twice the packet lifetime, but at least `ack_delay`, the code
+        for how long an adapter takes to reply.
         """
         address = self.to_ah_attr(port_num, sgid_index=sgid_index, grh=grh)
         from pyverbs.qp import QPAttr
 
         if self.mtu_bytes is None:
             raise bad_argument(f"the path has no MTU (its code is {self.mtu}); resolve it first")
+        if pkey_index is None:
+            if self.pkey not in (0, 0x7FFF, 0xFFFF):
+                raise bad_argument(
+                    f"give pkey_index, the place of P_Key {self.pkey:#06x} in the port's table;"
+                    " pyverbs' Context.query_pkey reads that"
+                )
+            pkey_index = 0
         for name, value, width in (
             ("dest_qp_num", dest_qp_num, 24),
             ("rq_psn", rq_psn, 24),

@@ -144,6 +144,10 @@ def test_queue_pair_attributes():
     assert (made.ah_attr.dlid, made.ah_attr.sl, made.ah_attr.port_num) == (7, 5, 2)
     odd = [PathRecord(mtu=7, packet_lifetime=lifetime).to_qp_attr() for lifetime in (0, 63)]
     assert [(each.path_mtu, each.timeout) for each in odd] == [(5, 14), (5, 31)]
+    elsewhere = PathRecord(mtu=4, pkey=0x8002)
+    assert elsewhere.to_qp_attr(pkey_index=0).pkey_index == 0
+    with pytest.raises(libacm.InvalidRequest, match="give pkey_index"):
+        elsewhere.to_qp_attr()
     for bad in PathRecord().to_qp_attr, lambda: path.to_qp_attr(dest_qp_num=1 << 24):
         with pytest.raises(libacm.InvalidRequest):
             bad()
