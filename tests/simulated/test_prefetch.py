@@ -5,7 +5,9 @@ import pytest
 import trio
 
 from ibacm.mad.sa import Attribute, Method, parse_sa_mad
+from libacm.addresses import Address
 from libacm.path import PathRecord
+from libacm.wire import Status
 from tests.simulated.cluster import named
 
 HOUR, DAY = 3600, 86_400
@@ -302,3 +304,17 @@ async def test_it_fetches_again_while_the_cluster_is_still_booting(
     await trio.sleep(DAY / 2)
     await node.path(late.gid)
     assert (sa.table_queries, sa.path_queries) == (3 + events, 0)
+
+
+async def test_with_addr_prot_none_addresses_come_from_the_file_and_the_neighbour_table(
+    cluster, pair, sa, autojump_clock
+):
+    (node, listed), neighbour = pair, cluster.add()
+    node.machine.neighbours[Address.of("192.0.2.3")] = neighbour.gid
+    await node.start(addr_prot="none", hosts={"host2": listed.gid}, **AT_ONCE)
+    await trio.sleep(3 * DAY)  # past `addr_timeout`
+    with trio.fail_after(0.1):
+        lids = [(await node.path(each)).dlid for each in ("host2", "192.0.2.3")]
+        statuses = [await node.status(each) for each in ("host3", "192.0.2.2")]
+    assert (lids, statuses) == ([listed.lid, neighbour.lid], [Status.ENODATA] * 2)
+    assert len(node.sent()) == sa.table_queries
