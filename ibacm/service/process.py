@@ -60,6 +60,8 @@ def show_as(program: str) -> None:
     """Put this in place of Python in our command line, where `pidof ibacm` looks."""
     import ctypes
 
+    with suppress(OSError), open("/proc/self/comm", "w") as comm:  # where pgrep and killall look
+        comm.write("ibacm")
     with suppress(OSError), open("/proc/self/stat", "rb") as stat:
         # Fields 48 and 49 of proc(5). Python works from its own copy of these bytes.
         start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])
