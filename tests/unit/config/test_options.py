@@ -76,6 +76,7 @@ def test_values(read, line, name, value):
         ("timeout", "milliseconds", "timeout 2000"),
         ("min_rate 401", "300, 400, 600", "min_rate 10"),
         ("min_mtu 1500", "256, 512, 1024, 2048, 4096", "min_mtu 2048"),
+        ("min_mtu 8192", "256, 512, 1024, 2048, 4096", "min_mtu 2048"),
         ("server_port 65536", "1 to 65535", "server_port 6125"),
         ("sa_depth 0", "auto", "sa_depth auto"),
         ("route_timeout -2", "-1 for never", "route_timeout -1"),
