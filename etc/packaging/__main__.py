@@ -59,8 +59,8 @@ def build_rpm(root: Path, work: Path, out: Path) -> None:
     files = [entry(name) for name in files_in(root) if not name.startswith(tuple(folders))]
     files += [kind + folder for folder, kind in folders.items()]
     provides = (
-        f"Provides: bundled(python3dist({each.name.lower().replace('_', '-')})) = {each.version}"
-        for each in bundled(root)
+        f"Provides: bundled(python3dist({name.lower().replace('_', '-')})) = {each.version}"
+        for name, each in bundled(root).items()
     )
     spec = work / f"{NAME}.spec"
     spec.write_text(
@@ -86,6 +86,7 @@ def build_deb(root: Path, out: Path) -> None:
         "md5sums": "".join(
             f"{hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest()}  {name[1:]}\n"
             for name, path in files.items()
+            if not path.is_symlink()
         ),
     }
     for template in (HERE / "deb").iterdir():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import os
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ UNITS = "/usr/lib/systemd/system"
 SAMPLES = "/usr/share/ibacm"
 DOCUMENTS = f"/usr/share/doc/{NAME}"
 PROGRAMS = {
-    "/usr/sbin/ibacm": "ibacm.cli",
+    f"{LIBRARY}/sbin/ibacm": "ibacm.cli",
     "/usr/bin/acme": "ib_acme.cli",
     "/usr/bin/ib_acme": "ib_acme.cli",
     f"{LIBRARY}/byte-compile": "byte_compile",
@@ -44,12 +45,17 @@ def fill(template: str, **values: object) -> str:
 
 
 def pip(*arguments: str | Path) -> None:
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
+    # A variable, since pip before 22.1 refuses the option.
+    environment = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--quiet", *arguments], check=True, env=environment
+    )
 
 
-def bundled(root: Path) -> list[metadata.Distribution]:
+def bundled(root: Path) -> dict[str, metadata.Distribution]:
     found = metadata.distributions(path=[f"{root}{LIBRARY}"])
-    return sorted((each for each in found if each.name != "ibacm"), key=lambda each: each.name)
+    by_name = {each.metadata["Name"]: each for each in found}
+    return {name: by_name[name] for name in sorted(by_name) if name != "ibacm"}
 
 
 def lay_out(root: Path, wheel: Path) -> None:
@@ -64,6 +70,9 @@ def lay_out(root: Path, wheel: Path) -> None:
     put(f"{LIBRARY}/byte_compile.py", fill("byte_compile.py"))
     for program, module in PROGRAMS.items():
         put(program, fill("launcher.in", module=module), 0o755)
+    # SELinux would confine a plain file of this name as the C daemon, without CAP_NET_ADMIN or TCP.
+    (root / "usr/sbin").mkdir()
+    (root / "usr/sbin/ibacm").symlink_to(f"../lib/{NAME}/sbin/ibacm")
     for program, script in completion.scripts().items():
         put(f"/usr/share/bash-completion/completions/{program}", script)
 
@@ -82,15 +91,17 @@ def lay_out(root: Path, wheel: Path) -> None:
     for page in project / "README.md", *project.glob("docs/*.md"), *project.glob("docs/*.svg"):
         put(f"{DOCUMENTS}/{page.relative_to(project)}", page.read_bytes())
     libraries = bundled(root)
-    listed = "".join(f"  {each.name} {each.version}\n" for each in libraries)
+    listed = "".join(f"  {name} {each.version}\n" for name, each in libraries.items())
     put(f"{DOCUMENTS}/copyright", _COPYRIGHT + listed)
-    for library in libraries:
-        for file in _licences(library):
-            put(f"{DOCUMENTS}/licenses/{library.name}/{file.name}", file.read_binary())
+    for name, library in libraries.items():
+        if not (licences := _licences(library)):
+            sys.exit(f"{name} comes with no licence file, so it cannot be bundled")
+        for file in licences:
+            put(f"{DOCUMENTS}/licenses/{name}/{file.name}", file.read_binary())
 
 
 def _install_library(folder: Path, wheel: Path) -> None:
-    install = "install", "--no-deps", "--no-compile", "--root-user-action=ignore", "--target"
+    install = "install", "--no-deps", "--no-compile", "--target"
     portable = "--python-version=3.9", "--platform=any", "--only-binary=:all:"
     pip(*install, folder, *portable, "--require-hashes", "--requirement", HERE / "bundled.txt")
     pip(*install, folder, "--upgrade", wheel)
@@ -103,15 +114,12 @@ def _install_library(folder: Path, wheel: Path) -> None:
 
 
 def _licences(library: metadata.Distribution) -> list[metadata.PackagePath]:
-    files = [
+    return [
         file
         for file in library.files or ()
         if file.parts[0].endswith(".dist-info")
         and file.name.startswith(("LICEN", "COPYING", "NOTICE"))
     ]
-    if not files:
-        sys.exit(f"{library.name} comes with no licence file, so it cannot be bundled")
-    return files
 
 
 def _unmarked(name: str | Path) -> str:
