@@ -9,9 +9,12 @@ in_chroot() {
     [ "$(stat -Lc %d:%i /proc/1/root/ 2>/dev/null)" != "$(stat -c %d:%i /)" ]
 }
 
-# True also for a daemon that was started by hand.
+# True also for a daemon that was started by hand, but not for one in a container.
 daemon_runs() {
-    grep -qsx ibacm /proc/[0-9]*/comm
+    for comm in $(grep -lsx ibacm /proc/[0-9]*/comm); do
+        [ ! "${comm%comm}root/run" -ef /run ] || return 0
+    done
+    return 1
 }
 
 say() {
@@ -66,6 +69,14 @@ byte_compile() {
 
 remove_byte_code() {
     find @library@ -name __pycache__ -prune -exec rm -r {} +
+    # An earlier version's folders, which the package manager left for their byte code.
+    find @library@ -type d -empty -delete
+}
+
+# Most often pyverbs is missing. The site should not learn that only at the next boot.
+warn_if_it_would_not_start() {
+    /usr/sbin/ibacm --dry-run >/dev/null ||
+        say "with the files now in /etc/rdma, the daemon would not start, for the reason above"
 }
 
 # `acme restart` leaves the old daemon alone unless the new one can take over its clients.

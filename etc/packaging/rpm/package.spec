@@ -54,6 +54,7 @@ fi
 yield_to_other_logrotate_rule
 remove_installed_files
 byte_compile
+[ "$1" != 1 ] || warn_if_it_would_not_start
 
 %posttrans
 @functions@
