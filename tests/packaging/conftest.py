@@ -49,7 +49,7 @@ def unpacked(packages, tmp_path_factory):
 def next_deb(unpacked, tmp_path_factory):
     """The same package as a later version."""
     folder = tmp_path_factory.mktemp("next")
-    tree = shutil.copytree(unpacked, folder / "tree")
+    tree = shutil.copytree(unpacked, folder / "tree", symlinks=True)
     for file in tree / "DEBIAN/control", Path(f"{tree}{LIBRARY}/ibacm/__init__.py"):
         file.write_text(file.read_text().replace(__version__, f"{__version__}.1.next"))
     run("dpkg-deb", "-Znone", "--build", tree, folder / "next.deb")

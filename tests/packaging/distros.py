@@ -4,13 +4,22 @@ Also the swap from a running C daemon, in the guest.
 Too slow for `make test`. The bootstrapped systems are kept in build/distros.
 """
 
+import re
 import shutil
 import sys
 
 import pytest
 
 from tests.lab.driver import RIG
-from tests.packaging.roots import LIBRARY, PROJECT, do_the_main_job, run, scratch_root
+from tests.packaging.roots import (
+    LIBRARY,
+    PROJECT,
+    SYSTEM_PATH,
+    do_the_main_job,
+    run,
+    run_the_other_subcommands,
+    scratch_root,
+)
 
 NEEDED = "python3,python3-pyverbs,systemd,ibacm,gcc,libc6-dev,libibverbs-dev,iproute2"
 PYTHONS = {"bullseye": "3.9", "trixie": "3.13"}
@@ -75,6 +84,24 @@ def test_the_fabric_contract(root, make_lab, suite):
 def test_the_main_job(root, make_lab):
     lab = make_lab("--hosts", "2")
     do_the_main_job(lab, enter(root, lab))
+    run_the_other_subcommands(lab, enter(root, lab))
+
+
+def test_the_subcommands_that_need_a_kernel(root):
+    script = """
+        "$@" acme resource show qp
+        "$@" acme monitor >/run/events &
+        until grep UNREGISTER /run/events; do
+            kill -0 $!
+            rdma link delete rxe0
+            rdma link add rxe0 type rxe netdev dummy0
+            sleep 1
+        done
+    """
+    guest = PROJECT / "tests/guest/guest", "-t", "900", "-e", f"PATH={SYSTEM_PATH}", "--"
+    output = run(*guest, "sh", "-ec", script, "sh", *root.enter())
+    assert re.search(r"link rxe0/1 .*type GSI", output)
+    assert re.search(r"\[UNREGISTER\]\s+dev \d+ rxe0", output)
 
 
 def test_going_back(root):

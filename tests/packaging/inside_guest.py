@@ -107,6 +107,9 @@ def swap_rpms():
     shell(f"{RPM} --install c.rpm")
     unpack_c()
     swap_from_c(f"{RPM} --upgrade ours.rpm")
+    job = Job()
+    assert "restarted ibacm" in shell(f"{RPM} --reinstall ours.rpm")
+    assert job.is_served()
     shell(f"{RPM} --erase ibacm-python; ! pidof ibacm")
 
 

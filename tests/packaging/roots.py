@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from ib_acme.cli import SUBCOMMANDS
 from tests.job import Job
 from tests.lab.driver import lid_of
 
@@ -83,7 +84,7 @@ def scratch_root(base="/"):
         yield Root(top / "root")
 
 
-def do_the_main_job(lab, enter):
+def do_the_main_job(lab, enter, daemon=("ibacm",)):
     """The packaged daemon on host1 resolves for C and Python clients, and is found by a C peer."""
 
     def on_host1(*command):
@@ -93,19 +94,19 @@ def do_the_main_job(lab, enter):
         return json.loads(on_host1("acme", "status", "--json"))
 
     lab.start_c("host2")
-    on_host1("ibacm")
+    on_host1(*daemon)
     lab.wait_for_joins(host1=1)
     pid = status()["pid"]
     assert os.path.exists(f"/proc/{pid}/root{LIBRARY}")
-    assert str(pid) in on_host1("pidof", "ibacm").split()
+    assert Path(f"/proc/{pid}/comm").read_text() == "ibacm\n"  # the package's scripts look for it
+    for arguments in ["ibacm"], ["-x", "/usr/sbin/ibacm"]:
+        assert str(pid) in on_host1("pidof", *arguments).split()
 
     assert "SA verification: success" in on_host1("ib_acme", "-f", "n", "-d", "host2", "-v")
     from_c = lab.run("host2", "/usr/bin/ib_acme", "-f", "n", "-s", "host2", "-d", "host1").stdout
     assert f"dlid: {lid_of('host1')}" in from_c
     script = "import libacm, libacm.aio; print(libacm.resolve('host2').dlid)"
     assert on_host1(f"PYTHONPATH={LIBRARY}", "python3", "-c", script) == f"{lid_of('host2')}\n"
-    assert "ibacm_" in on_host1("acme", "metrics")
-    on_host1("acme", "doctor", "host2")
 
     with Job(functools.partial(lab.popen, "host1")) as job:
         assert job.ask("192.0.2.2") == lid_of("host2")
@@ -114,3 +115,25 @@ def do_the_main_job(lab, enter):
         assert status()["start_time"] > before
         assert job.ask("192.0.2.2") == lid_of("host2")
     assert str(status()["pid"]) in on_host1("pidof", "ibacm").split()
+
+
+def run_the_other_subcommands(lab, enter):
+    """After `do_the_main_job`. The lab has no kernel devices for `monitor` and `resource`."""
+    expected = {
+        "cache flush": "flushed",
+        "cache warm -f n host2": "1",
+        "cache fetch": "fetched",
+        "cache list": "host2",
+        "hosts": "host1",
+        "reload": "reloaded",
+        "check": "no problems",
+        "doctor host2": f"LID {lid_of('host2')}",
+        "metrics": "ibacm_",
+        "monitor --help": "usage: acme monitor",
+        "resource --help": "usage: acme resource",
+        "-P": "Resolve Count",
+    }
+    assert {line.split()[0] for line in expected} >= {*SUBCOMMANDS} - {"status", "restart"}
+    for line, text in expected.items():
+        output = lab.run("host1", *enter, "acme", *line.split()).stdout
+        assert text in output, f"acme {line}:\n{output}"

@@ -1,9 +1,8 @@
-"""A wheel, and pip's own build from git, each work in a new environment outside the checkout."""
+"""Installing with pip, an old one too, in a new environment outside the checkout."""
 
 import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -30,26 +29,6 @@ def copy_source(folder):
             (folder / name).write_bytes((PROJECT / name).read_bytes())
 
 
-def wheel(pip, folder):
-    copy_source(folder / "source")
-    run(*pip, "wheel", "--no-deps", "./source", cwd=folder)
-    (folder / "source").rename(folder / "gone")
-    [built] = folder.glob("ibacm-*-py3-none-any.whl")
-    return built
-
-
-def repository(pip, folder):
-    return f"git+{PROJECT.as_uri()}"
-
-
-def test_the_wheel_holds_every_source_file_and_no_other(tmp_path):
-    folders = {"libacm": "libacm", "ibacm": "ibacm", "acme": "ib_acme", "etc": "ibacm/etc"}
-    names = run("git", "ls-files", *folders, ":!etc/packaging", cwd=PROJECT).splitlines()
-    expected = {"/".join([folders[top], *rest]) for top, *rest in (n.split("/") for n in names)}
-    with zipfile.ZipFile(wheel((sys.executable, "-m", "pip"), tmp_path)) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-
-
 def test_pip_21_over_setuptools_58_installs_the_project(tmp_path):
     """As on RHEL 9. Left alone, these two install an empty package named UNKNOWN."""
     with scratch_root() as root:
@@ -72,14 +51,13 @@ def port():
         yield number
 
 
-@pytest.mark.parametrize("source", [wheel, repository])
-def test_an_installation_runs_everything(tmp_path, port, source):
+def test_an_installation_from_git_runs_everything(tmp_path, port):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     python, ibacm, acme, ib_acme = (
         tmp_path / "env/bin" / name for name in ("python", "ibacm", "acme", "ib_acme")
     )
     pip = python, "-m", "pip", "--disable-pip-version-check"
-    run(*pip, "install", "--no-compile", source(pip, tmp_path), cwd=tmp_path)
+    run(*pip, "install", "--no-compile", f"git+{PROJECT.as_uri()}", cwd=tmp_path)
 
     service = f"{HOST1}:{port}"
     command = ibacm, "--simulate", "2", "--port", str(port)

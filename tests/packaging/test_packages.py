@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +16,15 @@ from ibacm import __version__
 from ibacm.service.install import install_files
 from ibacm.service.shipped import SHIPPED
 from ibacm.service.units import Programs
-from tests.packaging.roots import LIBRARY, SYSTEM_PATH, do_the_main_job, run, scratch_root
+from tests.packaging.roots import (
+    LIBRARY,
+    PROJECT,
+    SYSTEM_PATH,
+    do_the_main_job,
+    run,
+    run_the_other_subcommands,
+    scratch_root,
+)
 
 pytestmark = pytest.mark.timeout(2000)
 
@@ -57,10 +67,39 @@ def test_the_deb_and_the_rpm_hold_the_same_files(packages, unpacked):
         f"/{path.relative_to(unpacked)}" for path in unpacked.glob("[eu]*/**/*") if path.is_file()
     }
     listing = run("rpm", "-qp", "--qf", "[%{FILEMODES:perms} %{FILENAMES}\n]", packages["rpm"])
-    assert set(re.findall(r"(?m)^-\S+ (.*)", listing)) == {*files, "/etc/rdma/ibacm_opts.cfg"}
+    assert set(re.findall(r"(?m)^[-l]\S+ (.*)", listing)) == {*files, "/etc/rdma/ibacm_opts.cfg"}
     wanted = [*SHIPPED.glob("man/*"), *SHIPPED.glob("*/*.yml"), *SHIPPED.glob("*/*.json")]
     shared = {Path(name).name.removesuffix(".gz") for name in files if "/usr/share/" in name}
     assert {path.name for path in wanted} <= shared
+    assert (unpacked / "usr/sbin/ibacm").is_symlink()  # SELinux confines a plain file there
+
+
+def test_the_wheel_holds_every_source_file_and_no_other(packages):
+    folders = {"libacm": "libacm", "ibacm": "ibacm", "acme": "ib_acme", "etc": "ibacm/etc"}
+    listed = "git", "ls-files", "--cached", "--others", "--exclude-standard"
+    names = run(*listed, *folders, ":!etc/packaging", cwd=PROJECT).splitlines()
+    expected = {"/".join([folders[top], *rest]) for top, *rest in (n.split("/") for n in names)}
+    with zipfile.ZipFile(packages["whl"]) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_python_39_needs_nothing_but_the_bundle(unpacked):
+    script = f"""if True:
+        import importlib, pkgutil, sys
+        assert sys.version_info[:2] == (3, 9)
+        sys.path.insert(0, "{unpacked}{LIBRARY}")
+        for package in "libacm", "ibacm", "ib_acme":
+            folders = importlib.import_module(package).__path__
+            for _, name, _ in pkgutil.walk_packages(folders, package + "."):
+                if not name.endswith(("__main__", "build_backend")) and ".verbs_" not in name:
+                    importlib.import_module(name)
+        # These are imported only when they are used.
+        import anyio, ib_acme.nodeset, tqdm
+        for backend in "asyncio", "trio":
+            anyio.run(anyio.sleep, 0, backend=backend)
+        print(ib_acme.nodeset.fold(["n1", "n2"]))
+    """
+    assert run(PROJECT / ".venv39/bin/python", "-I", "-S", "-B", "-c", script) == "n[1-2]\n"
 
 
 @pytest.mark.parametrize("python", ["3.9", "3.11", "3.14"])
@@ -107,7 +146,7 @@ def test_the_deb_replaces_the_c_package_does_the_job_and_goes_back(
     packages, next_deb, root, make_lab
 ):
     root.run("systemctl", "enable", "ibacm.service")
-    root.install_offline(packages["deb"])
+    assert "would not start" not in root.install_offline(packages["deb"])
     root.run("dpkg", "--purge", "ibacm")
     assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
     assert (root / f"{LIBRARY}/trio/__pycache__").is_dir()
@@ -117,6 +156,7 @@ def test_the_deb_replaces_the_c_package_does_the_job_and_goes_back(
     lab = make_lab("--hosts", "2")
     enter = root.enter_on_host(lab)
     do_the_main_job(lab, enter)
+    run_the_other_subcommands(lab, enter)
 
     # An image that is being built may see its host's /run, with a daemon and systemd.
     def start_time():
@@ -132,6 +172,7 @@ def test_the_deb_replaces_the_c_package_does_the_job_and_goes_back(
     (root / "/usr/local/bin/systemctl").unlink()
     lab("stop", "host1")
 
+    root.write({f"{LIBRARY}/ibacm/dropped/__pycache__/old.cpython-311.pyc": ""})
     root.run("apt-get", "install", "-y", "ibacm")
     assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
     root.run("dpkg", "--purge", "ibacm-python")
@@ -151,7 +192,10 @@ def test_the_deb_takes_over_from_install_files(packages, root, with_c):
     before = enabled(root)
     assert root.run("grep", "-rl", "/opt/bin/ibacm", "/etc/systemd", "/usr/local/lib", check=False)
 
-    root.run("dpkg", "--install", root.copy_in(packages["deb"]))
+    if with_c:
+        shutil.rmtree(root / "/usr/lib/python3/dist-packages/pyverbs")
+    output = root.run("dpkg", "--install", root.copy_in(packages["deb"]))
+    assert ("python3-pyverbs" in output, "would not start" in output) == (with_c, with_c)
     assert root.run("systemd-analyze", "verify", "ibacm.service", "ibacm.socket") == ""
     units = root.run("systemd-analyze", "cat-config", "systemd/system/ibacm.service")
     assert re.findall(r"(?m)^ExecStart=(\S*)", units) == ["/usr/sbin/ibacm"]
@@ -175,17 +219,16 @@ def test_the_rpm_replaces_the_c_package_and_does_the_job(packages, c_rpm, root, 
     assert root.run("rpm", "--query", "--all") == f"ibacm-python-{__version__}-1.noarch\n"
     assert (site_files(root), enabled(root)) == (SITE, ["enabled", "enabled"])
     assert (root / f"{LIBRARY}/trio/__pycache__").is_dir()
-    lab = make_lab("--hosts", "2")
-    do_the_main_job(lab, root.enter_on_host(lab))
-
     # RHEL 8 and SLES 15 have Python 3.6 as python3, and a later one beside it.
     old = "import runpy, sys; sys.version_info = 3, 6; del sys.argv[0]; runpy.run_path(sys.argv[0])"
-    command = "python3", "-c", old, "/usr/sbin/ibacm", "--version"
-    assert root.run(*command) == f"ibacm {__version__}\n"
+    lab = make_lab("--hosts", "2")
+    do_the_main_job(lab, root.enter_on_host(lab), ("python3", "-c", old, "/usr/sbin/ibacm"))
+    lab("stop", "host1")
 
     root.run(*rpm, "--erase", "ibacm-python")
-    assert (root / "/etc/rdma/ibacm_opts.cfg").read_text() == SITE["/etc/rdma/ibacm_opts.cfg"]
     assert not (root / LIBRARY).exists()
+    root.run(*rpm, "--install", root.copy_in(c_rpm))
+    assert (root / "/etc/rdma/ibacm_opts.cfg").read_text() == SITE["/etc/rdma/ibacm_opts.cfg"]
 
 
 def test_under_systemd_an_upgrade_keeps_a_client_and_c_can_come_back(in_the_guest):
