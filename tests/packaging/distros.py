@@ -47,7 +47,6 @@ def root(request, packages):
     with scratch_root(bootstrap(request.param)) as root:
         assert root.run("python3", "--version").startswith(f"Python {python}.")
         print(root.run("dpkg-query", "--show", "python3", "python3-pyverbs", "systemd"))
-        (root / "/etc/hosts").touch()  # the lab's is mounted on it
         root.install_offline(packages["deb"])
 
         shutil.copytree(PROJECT / "tests", root / "/suite/tests")

@@ -81,7 +81,11 @@ def scratch_root(base="/"):
             (top / name).mkdir()
         layers = f"lowerdir={base},upperdir={top}/upper,workdir={top}/work"
         run("mount", "-t", "overlay", "-o", layers, "scratch", top / "root")
-        yield Root(top / "root")
+        root = Root(top / "root")
+        for name in "/etc/hosts", "/etc/resolv.conf":  # often mounts, or links into /run
+            (root / name).unlink(missing_ok=True)
+            (root / name).write_bytes(Path(name).read_bytes())
+        yield root
 
 
 def do_the_main_job(lab, enter, daemon=("ibacm",)):
