@@ -87,7 +87,7 @@ def write_routes(file, nodes):
             output.write(f'Channel Adapter 0x{guid}, base LID {node.lid}, "hca", port 1\n{rows}')
 
 
-async def _model(count, mode, round_trip, queue, answers_busy, folder):
+async def _model(count, mode, round_trip, queue, answers_busy, ranks, folder):
     random = Random(count)
     async with open_cluster() as cluster:
         subnet, routes = cluster.subnet, folder / "routes"
@@ -107,7 +107,7 @@ async def _model(count, mode, round_trip, queue, answers_busy, folder):
         subnet.sa.answers_busy_when_full = answers_busy
         subnet.delay = lambda: round_trip / 2
 
-        job, started = Job(count * RANKS), trio.current_time()
+        job, started = Job(count * ranks), trio.current_time()
         earlier = subnet.sa.path_queries + subnet.sa.table_queries
         requests = {
             node: PathRequest(PathRecord(dgid=node.gid), query_sa=mode == "no cache")
@@ -115,7 +115,7 @@ async def _model(count, mode, round_trip, queue, answers_busy, folder):
         }
         for node in nodes:
             others, memo = [requests[other] for other in nodes if other is not node], {}
-            for _ in range(RANKS):
+            for _ in range(ranks):
                 Rank(job, node, memo, random.sample(others, len(others))).carry_on()
         await job.done.wait()
         job.result.queries = subnet.sa.path_queries + subnet.sa.table_queries - earlier
@@ -123,11 +123,11 @@ async def _model(count, mode, round_trip, queue, answers_busy, folder):
     return job.result
 
 
-def model(nodes, mode, round_trip, queue=SA_QUEUE, answers_busy=False):
+def model(nodes, mode, round_trip, queue=SA_QUEUE, answers_busy=False, ranks=RANKS):
     """`round_trip` is the time of one query, in seconds, when the SA has nothing else to do."""
     with tempfile.TemporaryDirectory() as folder:
         clock = trio.testing.MockClock(autojump_threshold=0)
-        arguments = nodes, mode, round_trip, queue, answers_busy, Path(folder)
+        arguments = nodes, mode, round_trip, queue, answers_busy, ranks, Path(folder)
         return trio.run(_model, *arguments, clock=clock)
 
 

@@ -40,7 +40,7 @@ def test_with_auto_no_query_waits_a_second_and_the_job_sends_none():
 
 
 def test_whole_daemons_start_a_job_with_no_query_or_with_32_each_after_a_new_sm():
-    result = model(40, "prefetch", round_trip=0.005)
+    result = model(40, "prefetch", round_trip=0.005, ranks=2)
     assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
-    result = model(40, "prefetch, new SM", round_trip=0.005, queue=10_000)
+    result = model(40, "prefetch, new SM", round_trip=0.005, queue=10_000, ranks=2)
     assert (result.queries, result.failures) == (32 * 40, 0)
