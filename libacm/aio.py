@@ -23,6 +23,7 @@ from .path import PathRecord
 from .pipeline import SharedConnection
 from .pool import Pool
 from .queries import (
+    STATUS_AT,
     AnyAddress,
     Query,
     nodelay_flag,
@@ -36,7 +37,7 @@ from .reports import Endpoint
 from .services import ServiceName
 from .steps import DEFAULT_TIMEOUT, Deadline, Result, Steps
 from .waiting import run_steps
-from .wire import QUERY_SA, Counters
+from .wire import NODELAY, QUERY_SA, Counters, Status
 
 __all__ = ["Client", "connect"]
 
@@ -49,7 +50,10 @@ class _Sharing(NamedTuple):
 
 
 class Client(anyio.abc.AsyncResource):
-    """`libacm.Client` with methods to await. Tasks may share it, and any call may be cancelled."""
+    """`libacm.Client` with methods to await. Tasks may share it, and any call may be cancelled.
+
+    It stays with the library, asyncio or trio, that first uses it.
+    """
 
     def __init__(self, service: ServiceName = None, timeout: float | None = DEFAULT_TIMEOUT):
         self._pool = Pool(
@@ -104,7 +108,10 @@ class Client(anyio.abc.AsyncResource):
         if self._pool_calls and not self._pool.is_closed:
             with anyio.move_on_after(deadline.timeout) as waiting:
                 reply = await shared.resolve(query, deadline)
-            if waiting.cancelled_caught:
+                if reply and reply[STATUS_AT] == Status.ENOMEM and not query.flags & NODELAY:
+                    async with shared.second_tries:
+                        reply = await shared.resolve(query, deadline)
+            if waiting.cancelled_caught and reply is None:
                 raise no_answer(shared.service_name, deadline)
         if reply is None:
             return await self._run(operations.resolve, query, deadline=deadline)

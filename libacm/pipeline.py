@@ -14,7 +14,7 @@ from collections import OrderedDict
 
 import anyio
 
-from .connection import open_pipelined, receive, send, split_replies
+from .connection import WINDOW, open_pipelined, receive, send, split_replies
 from .errors import ProtocolError, ServiceError
 from .queries import STATUS_AT, TID_AT, Query, query_for
 from .services import ServiceName
@@ -35,6 +35,8 @@ class SharedConnection:
     def __init__(self, service: ServiceName) -> None:
         self.service_name = "the daemon"
         self.refused_at: float | None = None  # when the daemon last would not pipeline
+        # The daemon sheds a queue that is too long to serve in time, but never one of this length.
+        self.second_tries = anyio.Semaphore(WINDOW)
         self._service = service
         self._pipeline: Pipeline | None = None
         self._opening: anyio.Event | None = None

@@ -10,8 +10,10 @@ import pytest
 
 import libacm
 from libacm import limiter, pipeline
+from libacm.connection import WINDOW
 from libacm.pool import MAX_CONNECTIONS
-from tests.fake_daemons import HELD_LID, RESOLVE, CDaemon, Daemon, Scripted, hang
+from libacm.wire import Status
+from tests.fake_daemons import HELD_LID, RESOLVE, CDaemon, Daemon, Scripted, hang, reply_to
 
 MOST_CONNECTIONS = MAX_CONNECTIONS + limiter.MAX_EXTRA_CONNECTIONS
 
@@ -80,6 +82,36 @@ async def test_10_000_slow_lookups_delay_no_hit(start, run_folder, backend):
         await anyio.to_thread.run_sync(daemon.release)
     assert list(calls.values()) == [HELD_LID] * 10_000
     assert len(daemon.connections) == 3
+
+
+class SheddingDaemon(Daemon):
+    """Refuses the first request for each name that begins with `held-shed`."""
+
+    def __init__(self):
+        self.shed = set()
+        super().__init__()
+
+    def answer(self, connection, request):
+        name = request[-64:]
+        if not name.startswith(b"held-shed") or name in self.shed:
+            return super().answer(connection, request)
+        self.shed.add(name)
+        return connection.sendall(reply_to(request, status=Status.ENOMEM))
+
+
+@under_both
+async def test_shed_lookups_are_sent_again_a_window_at_a_time(start, backend):
+    daemon = start(SheddingDaemon())
+    names = [f"held-shed{number}" for number in range(2 * WINDOW)]
+    async with libacm.aio.connect(daemon.service, 120) as acm, anyio.create_task_group() as tasks:
+        Calls().start(tasks, acm, ["held"])
+        await until(lambda: daemon.held)
+        calls = Calls().start(tasks, acm, names)
+        await until(lambda: len(daemon.shed) == len(names) and len(daemon.held) > WINDOW)
+        assert (await acm.resolve("host2")).dlid == 12
+        assert len(daemon.held) == WINDOW + 1
+        await until(lambda: daemon.release() or len(calls) == len(names))
+    assert calls == dict.fromkeys(names, HELD_LID)
 
 
 @under_both
