@@ -112,7 +112,7 @@ def test_the_fleet_form_reads_the_c_daemon_over_tcp(lab):
     theirs = lab.run("host3", C_ACME, "-S", "127.0.0.1", "-P").stdout.splitlines()[1]
     result = lab.run("host3", OUR_ACME, "-P", "127.0.0.1,127.0.0.2", check=False)
     assert result.stdout.splitlines()[1:3] == [theirs, "127.0.0.2,,,,,,,"]
-    assert (result.returncode, result.stdout.count("server_mode open")) == (1, 1)
+    assert (result.returncode, result.stdout.count("other hosts answer")) == (1, 1)
 
 
 @pytest.mark.parametrize("grh", ["without", "with"])

@@ -67,7 +67,7 @@ def test_watch_is_a_live_table(start):
         hosts = f"{start(Daemon()).service},{closed}"
         written = on_terminal("-P", hosts, "--watch", "0.05", "--timeout", "60", until=b" 0.0 ")
     assert written.count("\x1b[H") >= 2
-    for text in "RESOLVE/s", "Connection refused", "1 of 2 up", "off by default":
+    for text in "RESOLVE/s", "Connection refused", "1 of 2 up", "other hosts answer":
         assert text in written
 
 
