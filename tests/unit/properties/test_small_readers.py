@@ -18,7 +18,7 @@ from ibacm import cli
 from ibacm.fabric.interface import FabricError
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.kernel import ipoib
-from ibacm.service import systemd
+from ibacm.service import descriptors
 from ibacm.service.errors import ServiceError
 from libacm.addresses import Address, Gid
 
@@ -75,7 +75,7 @@ def passed_by_systemd(listening, count):
                     sock.listen()
                 os.dup2(sock.fileno(), descriptor)
         stack.callback(os.closerange, first, first + len(listening))
-        stack.enter_context(mock.patch.object(systemd, "_FIRST_DESCRIPTOR", first))
+        stack.enter_context(mock.patch.object(descriptors, "_FIRST_FROM_SYSTEMD", first))
         variables = {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": count}
         stack.enter_context(mock.patch.dict(os.environ, variables))
         yield first
@@ -90,7 +90,8 @@ def test_systemds_listeners_are_all_taken_or_refused(listening, count):
     usable = {str(number): all(listening[:number]) for number in range(len(listening) + 1)}
     with passed_by_systemd(listening, count) as first:
         try:
-            taken = [sock.detach() for sock in systemd.inherited_sockets().listeners]
+            passed = descriptors.inherit(under_systemd=True)[descriptors.Role.UNIT]
+            taken = [sock.detach() for sock in descriptors.sort_unit_sockets(passed)[0]]
         except ServiceError as error:
             assert not usable.get(count) and str(error).isprintable()
         else:
