@@ -7,6 +7,7 @@ in for it.
 import concurrent.futures
 import contextlib
 import errno
+import socket
 
 import attrs
 import pytest
@@ -16,6 +17,8 @@ from ibacm.config.load import Config
 from ibacm.daemon import Daemon, Sockets
 from ibacm.host import InterfaceAddress
 from ibacm.kernel import local_service, ls_messages, netlink
+from ibacm.serve.handover import Handover
+from ibacm.serve.journal import Journal
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -46,10 +49,10 @@ async def cluster():
 
 
 @contextlib.asynccontextmanager
-async def running(node, host, sock):
+async def running(node, host, sock, clients=(), handover=None):
     node.daemon = Daemon(Config(), node.machine.fabric, host, node.log, node.name)
     async with trio.open_nursery() as nursery:
-        await nursery.start(node.daemon.run, Sockets([], sock))
+        await nursery.start(node.daemon.run, Sockets(clients, sock, handover))
         yield
         nursery.cancel_scope.cancel()
 
@@ -169,6 +172,26 @@ async def test_requests_are_answered_after_an_overrun(daemon, host1, kernel_sock
     assert 0 < answered == 12 - dummy_ib.sa_queries()
     assert host1.log.lines("path requests were lost")
     assert (await kernels_path())[0].dlid
+
+
+async def test_a_waiting_request_outlives_a_restart(cluster, host1, host2, host, kernel_socket):
+    def run_with(journal):
+        return running(host1, host, kernel_socket, [listener], Handover(journal, host1.log))
+
+    journal = Journal(None, host1.log)
+    listener = socket.create_server("\0restart", family=socket.AF_UNIX)
+    with listener, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        async with run_with(journal):
+            cluster.subnet.sa.is_running = False
+            query = pool.submit(dummy_ib.query, DGID, bytes(TO_HOST2))
+            await eventually(lambda: host1.counters.resolve)
+            host1.daemon.server.hand_over()
+        cluster.subnet.sa.is_running = True
+        async with run_with(Journal(journal.fd, host1.log)):
+            await eventually(query.done)
+    (path,) = query.result()["paths"]
+    assert PathRecord.from_bytes(bytes.fromhex(path["record"])).dlid == host2.lid
+    assert dummy_ib.sa_queries() == 0
 
 
 async def test_without_cap_net_admin_it_does_not_listen(host1, host, log, caplog):
