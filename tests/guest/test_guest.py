@@ -1,6 +1,8 @@
 """Runs the tests under inside/ in one boot of the guest, and reports each as a test here."""
 
 import ast
+import compileall
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,13 +20,24 @@ pytestmark = pytest.mark.timeout(GUEST_SECONDS + 600)  # the first run also fetc
 
 
 def inner_tests():
-    """Found without importing them: they need the guest's kernel."""
+    """Found without importing them, which most runs have no need to."""
     return [
         f"{path.name}::{node.name}"
         for path in sorted((HERE / "inside").glob("test_*.py"))
         for node in ast.parse(path.read_text()).body
         if getattr(node, "name", "").startswith("test_")
     ]
+
+
+def compile_here(runner):
+    """Compilers are far slower in the guest."""
+    job.build()
+    job.build_down_port()
+    for package in "libacm", "ibacm", "acme":
+        compileall.compile_dir(ROOT / package, quiet=1)
+    # pytest has its own byte code for tests and plugins, which only it can write.
+    environment = {"PATH": os.environ["PATH"], "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([*runner, "--collect-only", "-qq"], cwd=ROOT, env=environment, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +48,14 @@ def results(request, tmp_path_factory):
         for item in request.session.items
         if item.path == request.path
     ]
-    job.build()  # here, where the compiler is fast
-    job.build_down_port()
     report = tmp_path_factory.mktemp("guest") / "junit.xml"
     guest = [HERE / "guest", "-t", str(GUEST_SECONDS), "-w", report.parent]
     guest += ["-e", "IN_IBACM_GUEST=1", "-e", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]
     runner = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--durations=10"]
-    runner += ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", f"--junitxml={report}"]
+    runner += ["-p", "pytest_trio.plugin", "-p", "pytest_timeout"]
+    compile_here([*runner, *selected])
     done = subprocess.run(
-        [*guest, "--", *runner, *selected],
+        [*guest, "--", *runner, f"--junitxml={report}", *selected],
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
