@@ -111,6 +111,15 @@ def test_going_back(root):
     assert not (root / LIBRARY).exists()
 
 
+def test_dpkg_alone_replaces_the_c_package(root, packages):
+    """Unlike apt, it removes the C package after it has unpacked ours."""
+    root.run("apt-get", "install", "-y", "ibacm")
+    root.run("dpkg", "--purge", "ibacm-python")
+    assert "error" not in root.run("dpkg", "--install", root.copy_in(packages["deb"]))
+    assert root.run("dpkg", "--verify", "ibacm-python") == ""
+    assert root.run("systemctl", "is-enabled", "ibacm.service", "ibacm.socket") == "enabled\n" * 2
+
+
 @pytest.mark.parametrize("steps", ["swap_debs", "swap_rpms"])
 def test_under_systemd_the_c_daemon_keeps_its_client_until_a_restart(in_the_guest, steps):
     in_the_guest(steps)
