@@ -51,6 +51,7 @@ def root():
     """This machine, which has the C package, with a site's configuration."""
     with scratch_root() as root:
         root.write(SITE)
+        (root / "/var/lib/man-db/auto-update").unlink(missing_ok=True)  # seconds for each dpkg
         yield root
 
 
