@@ -50,17 +50,15 @@ class Job:
 
 
 class Rank:
-    def __init__(self, job, node, memo, requests):
-        self._job, self._resolver, self._memo = job, node.daemon.resolver, memo
+    def __init__(self, job, node, known, requests):
+        self._job, self._resolver, self._known = job, node.daemon.resolver, known
         self._requests = iter(requests)
         self._is_asking = self._is_answered = False
 
     def carry_on(self):
-        now = trio.current_time()
         for request in self._requests:
-            # What the server's memo does; millions of hits would otherwise take most of the run.
-            entry = self._memo.get(request.path.dgid)
-            if entry and now < entry.good_until:
+            # A repeat takes no virtual time, but millions would take most of the run.
+            if request.path.dgid in self._known:
                 continue
             self._dgid, self._is_asking, self._is_answered = request.path.dgid, True, False
             self._resolver.resolve(request, self._take)
@@ -73,7 +71,8 @@ class Rank:
 
     def _take(self, answer):
         self._job.result.failures += answer.status != 0
-        self._memo[self._dgid] = answer.cached
+        if answer.cached:
+            self._known.add(self._dgid)
         self._is_answered = True
         if not self._is_asking:
             self.carry_on()
@@ -114,9 +113,9 @@ async def _model(count, mode, round_trip, queue, answers_busy, ranks, folder):
             for node in nodes
         }
         for node in nodes:
-            others, memo = [requests[other] for other in nodes if other is not node], {}
+            others, known = [requests[other] for other in nodes if other is not node], set()
             for _ in range(ranks):
-                Rank(job, node, memo, random.sample(others, len(others))).carry_on()
+                Rank(job, node, known, random.sample(others, len(others))).carry_on()
         await job.done.wait()
         job.result.queries = subnet.sa.path_queries + subnet.sa.table_queries - earlier
         job.result.seconds = trio.current_time() - started
