@@ -46,11 +46,16 @@ async def test_they_use_up_only_their_own_share(mock_clock, limit):
 
 async def test_they_displace_no_local_cache_entry(mock_clock):
     async with open_tcp_site(entries=4) as site:  # three are our own addresses
+        await site.cluster.start_hosts(6)
         remote, local = await visit(site, REMOTE), await visit(site, LOCAL)
         await local.ask(HOST2)
-        assert (await remote.ask(lookup("host3"))).status == Status.ENOMEM
+        for number in range(3, 9):
+            assert (await remote.ask(lookup(f"host{number}"))).path.dlid == 10 + number
+        asked = site.host1.counters.addr_query
         await local.ask(HOST2)
-        assert site.host1.counters.addr_query == 1
+        assert site.host1.counters.addr_query == asked
+        await remote.ask(lookup("host3"))  # which the remote client's later names displaced
+        assert site.host1.counters.addr_query == asked + 1
 
 
 async def test_one_too_many_closes_the_longest_idle(mock_clock):
