@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import resource
 import signal
 import sys
+import types
 from contextlib import suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -54,6 +57,23 @@ def return_freed_tables() -> None:
 
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+
+def defer_imports(*names: str) -> None:
+    """Load these modules at their first use, whoever imports them.
+
+    `importlib.util.LazyLoader` will not do: before Python 3.12, an `import` statement is a use.
+    """
+
+    def load(placeholder: types.ModuleType, attribute: str) -> object:
+        if sys.modules.get(placeholder.__name__) is placeholder:
+            del sys.modules[placeholder.__name__]
+        return getattr(importlib.import_module(placeholder.__name__), attribute)
+
+    for name in names:
+        placeholder = types.ModuleType(name)
+        vars(placeholder)["__getattr__"] = functools.partial(load, placeholder)
+        sys.modules.setdefault(name, placeholder)
 
 
 def show_as(program: str) -> None:

@@ -10,6 +10,9 @@ from . import process
 from .detach import run_detached
 from .launch import Launch
 
+# trio and construct import these. They cost 6 MB, most of it OpenSSL's, and time in each restart.
+_UNUSED_MODULES = ("ssl", "hmac", "hashlib", "idna", "pdb")
+
 
 def start(launch: Launch, foreground: bool) -> None:
     """Return when the daemon has stopped or, in its parent, serves. Raises `ServiceError`."""
@@ -21,6 +24,7 @@ def start(launch: Launch, foreground: bool) -> None:
         if is_watched:  # under Type=forking too
             os.environ["WATCHDOG_PID"] = str(os.getpid())
         process.show_as(launch.program[0] if len(launch.program) == 1 else "ibacm")
+        process.defer_imports(*_UNUSED_MODULES)
         # Only after the fork: neither a lock nor libibverbs' state survives one.
         from .run import run_service
 

@@ -149,6 +149,6 @@ def idle(stage):
     time.sleep(seconds)
     after = [daemon.context_switches() for daemon in stage.both]
     ours, c = (Figure([daemon.memory()], MEGABYTES) for daemon in stage.both)
-    yield Line("Idle: memory", ours, limit(40), c)
+    yield Line("Idle: memory", ours, limit(38), c)
     ours, c = (Figure([end - start], COUNT) for start, end in zip(before, after))
     yield Line(f"Idle: wake-ups in {seconds:g} s", ours, limit(0), c)

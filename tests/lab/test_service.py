@@ -291,6 +291,14 @@ def test_sighup_reopens_the_log_and_mistakes_are_warnings(lab):
     assert "stopping on SIGTERM" in log.read_text()
 
 
+def test_the_daemon_does_not_load_openssl(lab):
+    pid = lab.start_ours("host1")
+    assert resolves(lab)
+    libraries = set(re.findall(r"/(lib\w+)\.so", Path(f"/proc/{pid}/maps").read_text()))
+    assert "libibverbs" in libraries
+    assert not libraries & {"libssl", "libcrypto"}
+
+
 def test_a_fault_in_the_daemon_is_reported_and_cleaned_up_after(lab):
     script = "from ibacm import cli, daemon; daemon.Daemon.run = lambda *_, **__: 1 / 0; cli.main()"
     result = lab.run("host1", sys.executable, "-c", script)
