@@ -25,6 +25,8 @@ from .waiting import Future, RequestQueue, Signal
 
 # A queue of this length is never shed. It is what libacm keeps in flight.
 _SHORT_QUEUE = 256
+# Behind a slow SA even a short queue would last minutes. libacm gives up after 30 s.
+_LONGEST_IN_QUEUE = 20.0
 # The queue's pace is the mean over so many queries: enough to even out a pause of the daemon.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 2048
 _STEPS_IN_A_ROW = 32  # before other tasks get their turn
@@ -103,7 +105,7 @@ class Retrier(abc.ABC, Generic[Q]):
 
     def _give_up_at(self, oldest: Q) -> float:
         """When the oldest query times out, whether or not it has had its tries."""
-        return math.inf
+        return oldest.submitted + _LONGEST_IN_QUEUE + self._total_seconds
 
     # Queries.
 

@@ -179,10 +179,11 @@ class SaClient(Retrier[SaQuery]):
 
     def _give_up_at(self, oldest: SaQuery) -> float:
         """Behind a dead SA the queue would take one time-out for each query; all end together."""
+        latest = super()._give_up_at(oldest)
         if self._unanswered <= _TRIES_TO_A_DEAD_SA:
-            return math.inf
+            return latest
         new_sa = min(self._restarted_at, oldest.submitted + self._total_seconds)
-        return max(oldest.submitted, self.last_answer, new_sa) + self._total_seconds
+        return min(latest, max(oldest.submitted, self.last_answer, new_sa) + self._total_seconds)
 
     def _time_out(self, query: SaQuery) -> None:
         if query.send_error:

@@ -96,6 +96,20 @@ async def test_a_queue_for_a_slow_sa_is_cut_likewise(autojump_clock, cluster):
     assert sum(each.seconds < 0.5 for each in refused) > 0.95 * len(refused)
 
 
+@pytest.mark.parametrize("sa_depth", [None, 1])
+@pytest.mark.parametrize("delay", [0.4, 1.5])
+async def test_a_short_queue_for_a_very_slow_sa_ends_before_libacm_gives_up(
+    autojump_clock, cluster, sa_depth, delay
+):
+    (host1,) = await cluster.start_hosts(1, sa_depth=sa_depth)
+    cluster.subnet.delay = lambda: cluster.subnet.random.uniform(delay / 2, delay)
+    requests = [await each for each in [host1.ask(lid) for lid in range(100, 300)]]
+    assert max(each.seconds for each in requests) < 26.1
+    assert Status.ENODATA in {each.status for each in requests}
+    cluster.subnet.delay = lambda: 0
+    assert await host1.status(300) == Status.ENODATA
+
+
 async def test_a_failure_is_remembered_and_counted_without_a_query(autojump_clock, cluster):
     (host1,) = await cluster.start_hosts(1)
     for destination, status in ("dead", Status.ETIMEDOUT), (99, Status.ENODATA):
@@ -144,12 +158,18 @@ async def test_with_a_fifth_of_the_packets_lost_each_request_gets_one_right_answ
     assert len(found) > 0.7 * len(requests)
 
 
-@pytest.mark.parametrize("sa_depth", [None, 1])
-async def test_a_run_of_losses_is_not_taken_for_a_dead_sa(autojump_clock, cluster, sa_depth):
+@pytest.mark.parametrize(("sa_depth", "at_once"), [(None, 200), (1, 10)])
+async def test_a_run_of_losses_is_not_taken_for_a_dead_sa(
+    autojump_clock, cluster, sa_depth, at_once
+):
+    """At a depth of 1 each loss stalls the queue for 2 s, so a long one would run out of time."""
     (host1,) = await cluster.start_hosts(1, sa_depth=sa_depth)
     peers = [cluster.add() for _ in range(200)]
     cluster.subnet.loss = 0.2
-    statuses = [(await each).status for each in [host1.ask(peer.lid) for peer in peers]]
+    statuses = []
+    for first in range(0, len(peers), at_once):
+        requests = [host1.ask(peer.lid) for peer in peers[first : first + at_once]]
+        statuses += [(await each).status for each in requests]
     assert statuses.count(0) > 180  # three tries each, of which 36% fail, leave 191
 
 

@@ -359,7 +359,7 @@ TestFabric.settings = settings(
 )
 
 MOVE = "names_in_use_move_and_the_sm_restarts"
-# Options and steps that have once led to a wrong path.
+# Options and steps that have once led to a wrong path, or left a client waiting.
 KNOWN_RUNS = {
     "a check is shed unsent": ({}, [(MOVE, (2, 1, 3), True)]),
     "checks outlast the stale timer": (
@@ -379,6 +379,10 @@ KNOWN_RUNS = {
             ("sm", "stops"),
             (MOVE, (2, 1, 3), False),
         ],
+    ),
+    "a short queue waits for a slow SA": (
+        {},
+        [("packet_faults", 0, 0, 2.5), ("request_absent_ports", 0), ("wait", 61)],
     ),
     "lookups fill the cache": (
         {"has_hosts_file": True, "has_small_limits": True},
