@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     try:
         if arguments.install_files is not None:
-            from .service.install import install_files
+            from .install.files import install_files
 
             install_files(arguments.install_files)
             return 0
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         process.exit_on_stop_signals()
         process.raise_limits()
         if arguments.simulate:
-            from .simulation import simulate
+            from .simulate.simulation import simulate
 
             return simulate(arguments.simulate, arguments.port or _DEFAULT_PORT)
 

@@ -14,16 +14,16 @@ import trio
 
 from .admin.remote import NodeQueries
 from .admin.status import Reloaded, changed_options
+from .base.context import Context
+from .base.host import Host
+from .base.limits import Limits
 from .config.load import Config
 from .config.options import Options
-from .context import Context
 from .fabric.interface import Fabric
-from .host import Host
-from .limits import Limits
-from .resolve.resolver import Resolver
 from .serve.handover import Handover
 from .serve.reply_cache import ReplyCache
 from .serve.server import Server
+from .topology.resolver import Resolver
 from .topology.restart import Restorer, take_snapshot
 
 # The options that a running daemon can change. The others shape its sockets, queues or groups.
@@ -85,7 +85,7 @@ class Daemon:
             await nursery.start(self.resolver.devices.run)
             handover = sockets.handover
             if sockets.kernel:
-                from .kernel.local_service import serve_kernel
+                from .serve.local_service import serve_kernel
 
                 host, log = self.context.host, self.context.log
                 waiting = handover.kernel_requests(sockets.kernel) if handover else None

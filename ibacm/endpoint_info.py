@@ -7,10 +7,10 @@ import attrs
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 
-from .context import Context
+from .base.context import Context
+from .base.counters import Counters
 from .fabric.interface import PARTITION_MASK, Device, PortState, Target
 from .fabric.sender import Sender
-from .resolve.counters import Counters
 from .sa.client import SaClient
 
 

@@ -7,9 +7,9 @@ from libacm.blocking import run
 from libacm.errors import bad_argument
 from libacm.reports import COUNTER_TITLES
 
-from ..operands import read_sources
-from ..report import Report, reason
+from ..hosts.operands import read_sources
 from .flags import Flags
+from .output import Report, reason
 
 
 def show_counters(client: Client, flags: Flags, report: Report) -> bool:

@@ -9,8 +9,8 @@ import attrs
 from libacm import AcmError, Client, Endpoint
 from libacm.errors import bad_argument
 
-from ..report import Report, reason
 from .flags import Flags
+from .output import Report, reason
 
 
 def show_endpoints(client: Client, flags: Flags, report: Report) -> bool:

@@ -14,7 +14,7 @@ import attrs
 from ibacm import __version__
 from libacm.steps import DEFAULT_TIMEOUT
 
-from ..nodeset import MAX_NAMES, expand
+from ..hosts.nodeset import MAX_NAMES, expand
 
 USAGE = """\
 usage: acme -d DEST [-s SOURCE] [-f FORMAT] [-v] [-c] [-C N]    resolve paths

@@ -12,7 +12,7 @@ from ibacm.config.options import CONFIG_FOLDER
 from ibacm.fabric.interface import FabricError
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.fabric.verbs_native import Libibverbs
-from ibacm.service.shipped import shipped_text
+from ibacm.install.shipped import shipped_text
 from libacm.addresses import printable
 
 from ..terminal import complain

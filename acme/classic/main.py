@@ -10,11 +10,11 @@ from libacm import operations
 from libacm.addresses import printable
 from libacm.blocking import run
 
-from ..report import Report
 from ..terminal import complain
 from .counters import show_counters
 from .endpoints import show_endpoints
 from .flags import USAGE, Flags, UsageError, parse_flags
+from .output import Report
 from .resolve import show_paths
 
 FAILED = -1

@@ -13,10 +13,10 @@ from libacm.errors import bad_argument
 from libacm.queries import Answer, Outcome, Query, address_query, nodelay_flag, path_query
 from libacm.wire import QUERY_SA
 
-from ..operands import Operand, read_operands, read_sources
-from ..report import Report, reason
+from ..hosts.operands import Operand, read_operands, read_sources
 from ..terminal import progress
 from .flags import Flags
+from .output import Report, reason
 
 _PATH_LINES = """\
 Path information

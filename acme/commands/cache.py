@@ -10,7 +10,7 @@ from ibacm.admin.schema import FetchedTable, to_json
 
 from .. import subcommands
 from ..control import Control, Failure, read_reply
-from ..destinations import addresses_for, name_template, read_node_sets
+from ..hosts.destinations import addresses_for, name_template, read_node_sets
 from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
 from ..terminal import Parser, complain, print_json
 from .listing import addresses_matching, list_entries

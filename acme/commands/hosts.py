@@ -19,10 +19,10 @@ from libacm.addresses import printable
 
 from .. import subcommands
 from ..control import Control, Failure, NotOurs, NotRunning, TooOld, read_reply
-from ..destinations import apply_template, name_template
-from ..hostnames import addresses_of
-from ..nodeset import fold
-from ..operands import guess
+from ..hosts.destinations import apply_template, name_template
+from ..hosts.hostnames import addresses_of
+from ..hosts.nodeset import fold
+from ..hosts.operands import guess
 from ..sorting import natural_order
 from ..terminal import Parser, complain, print_json
 

@@ -22,9 +22,9 @@ from libacm.wire import Status
 
 from ..classic.resolve import path_record
 from ..control import Control, Exit, Failure
-from ..destinations import addresses_for
-from ..nodeset import expand
-from ..operands import guess
+from ..hosts.destinations import addresses_for
+from ..hosts.nodeset import expand
+from ..hosts.operands import guess
 from ..sorting import natural_order, sort_on_disk
 from ..subcommands import describe_source, duration
 from ..terminal import Columns, Style, paint, print_json

@@ -16,9 +16,9 @@ from libacm.blocking import run
 from libacm.queries import address_query
 
 from ..control import Control, Failure, NoDaemon
-from ..destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
-from ..nodeset import fold
-from ..operands import Operand, guess
+from ..hosts.destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
+from ..hosts.nodeset import fold
+from ..hosts.operands import Operand, guess
 from ..subcommands import counted, describe_source
 from ..terminal import complain, paint, print_json, progress
 

@@ -16,7 +16,7 @@ from libacm.services import LOCAL_SOCKETS, PORT_FILES
 
 from ..control import NotOurs, Stuck
 from ..fleet.polling import reason_for
-from ..operands import guess
+from ..hosts.operands import guess
 from ..subcommands import duration
 from . import endpoints
 from .findings import RESTART, Broken, Finding, note, skipped

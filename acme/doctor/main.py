@@ -13,9 +13,9 @@ from libacm.services import LOCAL_SOCKETS
 
 from .. import subcommands
 from ..control import Control
-from ..destinations import address_of, as_jobs_ask, read_node_sets, source_of
 from ..fleet.selection import is_fleet, is_simulated, run_on_fleet
-from ..operands import Operand
+from ..hosts.destinations import address_of, as_jobs_ask, read_node_sets, source_of
+from ..hosts.operands import Operand
 from ..terminal import Parser, paint, print_json
 from . import daemon, endpoints, node, path
 from .findings import Finding, Result, run_checks

@@ -17,7 +17,7 @@ from libacm.services import parse_service
 
 from ..fleet.polling import ask_each
 from ..fleet.remote import MAX_DESTINATIONS, Node
-from ..operands import guess
+from ..hosts.operands import guess
 from .endpoints import is_limited, partition_of, uses_multicast
 from .findings import PEER, Broken, note
 from .path import Outcome, Pair, check_path

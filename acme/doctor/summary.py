@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from libacm.addresses import printable
 
-from ..nodeset import fold
+from ..hosts.nodeset import fold
 from ..terminal import Style, is_terminal, paint
 from .findings import Result
 

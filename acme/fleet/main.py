@@ -8,8 +8,8 @@ from libacm.addresses import printable
 from libacm.reports import COUNTER_TITLES
 
 from ..classic.flags import Flags
-from ..hostlist import read_hosts
-from ..report import error_record, write_csv
+from ..classic.output import error_record, write_csv
+from ..hosts.hostlist import read_hosts
 from ..terminal import complain, print_json
 from .output import FailureLog
 from .polling import DEFAULT_TIMEOUT, Sample, poll
@@ -52,7 +52,7 @@ def _exposition(samples: list[Sample]) -> str:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     from ibacm.admin.metrics import exposition
-    from ibacm.counter_names import COUNTER_METRICS
+    from ibacm.base.counter_names import COUNTER_METRICS
 
     up = GaugeMetricFamily("ibacm_up", "Whether the host's daemon answered.", labels=["host"])
     counters = [CounterMetricFamily(*metric, labels=["host"]) for metric in COUNTER_METRICS]

@@ -12,7 +12,7 @@ from libacm.services import parse_service
 
 from .. import subcommands
 from ..control import LOCAL_HOSTS
-from ..destinations import read_node_sets
+from ..hosts.destinations import read_node_sets
 
 
 def is_simulated(host: str) -> bool:

@@ -10,7 +10,7 @@ import trio
 from ibacm.admin.schema import to_json
 from libacm.addresses import printable
 
-from ..report import error_record
+from ..classic.output import error_record
 from ..subcommands import duration
 from ..terminal import complain, paint, print_json, table
 from .output import refusal_advice

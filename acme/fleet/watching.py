@@ -15,7 +15,7 @@ from libacm import Counters
 from libacm.addresses import printable
 from libacm.reports import COUNTER_TITLES
 
-from ..report import error_record, write_csv
+from ..classic.output import error_record, write_csv
 from ..terminal import is_terminal, paint, table
 from .output import FailureLog, advice_for
 from .polling import Sample, poll

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import completion
 
-from ibacm.service import units
-from ibacm.service.shipped import SHIPPED, samples, shipped_text
+from ibacm.install import units
+from ibacm.install.shipped import SHIPPED, samples, shipped_text
 
 HERE = Path(__file__).resolve().parent
 NAME = "ibacm-python"

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from libacm.addresses import printable
 
-from ..counter_names import COUNTER_METRICS
+from ..base.counter_names import COUNTER_METRICS
 from .schema import LookupTimes, PortId, PortStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -22,8 +22,8 @@ from .. import __version__
 from ..cache.keys import Key
 from ..fabric.links import read_links
 from ..resolve.requests import PathRequest
-from ..resolve.resolver import Resolver
 from ..topology.endpoint import Endpoint
+from ..topology.resolver import Resolver
 from .node_schema import CacheContents, CachedAddress, NodeStatus, Question
 from .schema import to_json
 from .status import endpoint_statuses, identify, port_status, unserved_addresses

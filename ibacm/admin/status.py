@@ -11,13 +11,13 @@ import attrs
 import trio
 
 from .. import __version__, privileges
+from ..base.counters import LATENCY_BOUNDS, Histogram, Stage
 from ..config.options import Options
-from ..resolve.counters import LATENCY_BOUNDS, Histogram, Stage
-from ..resolve.resolver import Resolver
-from ..sa.prefetch import TableFetch
+from ..resolve.prefetch import TableFetch
 from ..serve.server import Server
 from ..topology.endpoint import Endpoint
 from ..topology.port import Port
+from ..topology.resolver import Resolver
 from .entries import TakeTurn, count_entries
 from .protocol import Condition, Document
 from .schema import (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ..resolve.counters import Counters
+from ..base.counters import Counters
 from .bounded import BoundedDict
 from .keys import Key
 from .state import PAST

@@ -7,7 +7,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 
-from ibacm.host import Host, InterfaceAddress
+from ibacm.base.host import Host, InterfaceAddress
 from libacm.addresses import Address, Gid
 
 from . import ipoib, netlink, rtnetlink, uevents

@@ -11,9 +11,9 @@ import trio
 
 from libacm.addresses import Address, Gid
 
+from ..base.waiting import Signal
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FabricError, Target
-from ..waiting import Signal
 from .client import AddressClient
 from .groups import Groups, group_target
 

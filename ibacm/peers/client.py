@@ -13,11 +13,11 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.wire import Status
 
+from ..base.counters import Count, Stage
+from ..base.retry import Outcome, Query, Retrier
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FabricError, Target
 from ..mad.acm import PeerRequest
-from ..resolve.counters import Count, Stage
-from ..retry import Outcome, Query, Retrier
 from .groups import Groups, group_target
 
 PACE = 0.01  # for how long an unanswered request holds one of the `resolve_depth` slots

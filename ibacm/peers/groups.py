@@ -11,6 +11,8 @@ import trio
 from libacm.addresses import Gid
 from libacm.path import SELECTOR_EXACTLY, PathRecord
 
+from ..base.retry import keep_registered
+from ..base.waiting import Signal
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import (
     FIRST_MULTICAST_LID,
@@ -23,9 +25,7 @@ from ..fabric.interface import (
 )
 from ..mad.acm import group_gid
 from ..mad.sa import JOIN_MASK, MC_MEMBER_RECORD, Attribute, McMemberRecord, Method, SaStatus
-from ..retry import keep_registered
 from ..sa.client import is_denial
-from ..waiting import Signal
 
 _SITE_LOCAL = 5
 _JOIN_AS_MEMBER = 1

@@ -10,10 +10,10 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD
 
+from ..base.waiting import start
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FabricError
 from ..mad.acm import PeerResponse
-from ..waiting import start
 
 _MOST_SENDERS = 64  # no send queue is deeper
 

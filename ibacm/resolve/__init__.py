@@ -1,1 +1,1 @@
-"""Destinations, endpoints and the SA client. Knows neither sockets nor pyverbs."""
+"""All handling of requests: lookups, route queries, prefetch and audit."""

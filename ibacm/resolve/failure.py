@@ -5,9 +5,9 @@ from __future__ import annotations
 from libacm.addresses import Address, AddressType
 from libacm.wire import Status
 
+from ..base.retry import Outcome
 from ..endpoint_info import EndpointInfo
 from ..peers.client import count_tries
-from ..retry import Outcome
 from ..sa.client import is_denial
 
 

@@ -17,17 +17,17 @@ from libacm.addresses import NO_GID, Address
 from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
+from ..base.counters import Count
+from ..base.limits import Quota
+from ..base.retry import Outcome
+from ..base.waiting import Timers, start
 from ..cache.cache import Cache, Found
 from ..cache.keys import Key
 from ..cache.routes import Route
 from ..cache.state import ABSENT, CONTRADICTED, SUSPECT, VALID, Origin, may_serve
 from ..endpoint_info import EndpointInfo
-from ..limits import Quota
 from ..peers.client import AddressClient
-from ..retry import Outcome
 from ..sa.client import SaQuery, is_denial
-from ..waiting import Timers, start
-from .counters import Count
 from .failure import LookupFailed
 from .requests import Answer, Reply
 from .route_queries import RouteQueries

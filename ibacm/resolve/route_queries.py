@@ -11,16 +11,16 @@ from libacm.addresses import NO_GID, Gid
 from libacm.path import PATH_RECORD, PathRecord
 from libacm.wire import Status
 
+from ..base.counters import Count
+from ..base.limits import Quota
+from ..base.retry import Outcome
+from ..base.waiting import start
 from ..cache.cache import Cache
 from ..cache.keys import Key
 from ..cache.routes import split_path
 from ..cache.state import VALID, lifetime, may_serve
 from ..endpoint_info import EndpointInfo
-from ..limits import Quota
-from ..retry import Outcome
 from ..sa.client import SaQuery, is_denial
-from ..waiting import start
-from .counters import Count
 from .requests import Answer, Reply
 
 

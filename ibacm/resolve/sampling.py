@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 
+from ..base.waiting import Future, Timers
 from ..cache.cache import Cache, Found
 from ..cache.routes import Route
 from ..cache.state import VALID, Origin
 from ..endpoint_info import EndpointInfo
-from ..waiting import Future, Timers
 
 
 class Sampling:

@@ -7,7 +7,9 @@ from typing import NoReturn
 
 import trio
 
-from ..context import Context
+from ..base.context import Context
+from ..base.retry import keep_open
+from ..base.waiting import Signal
 from ..fabric.interface import (
     Channel,
     Device,
@@ -19,8 +21,6 @@ from ..fabric.interface import (
 )
 from ..fabric.sender import Sender
 from ..mad.sa import SA_QPN, SaMad, parse_sa_mad
-from ..retry import keep_open
-from ..waiting import Signal
 from .tables import sa_pkey_index, sa_target
 
 TID_MASK = 0xFFFFFFFF  # the kernel's MAD layer overwrites the upper half

@@ -12,7 +12,10 @@ import trio
 from libacm.path import PathRecord
 from libacm.wire import Status
 
-from ..context import Context
+from ..base.context import Context
+from ..base.counters import Count, Counters, Stage
+from ..base.retry import Outcome, Query, Retrier, back_off
+from ..base.waiting import Signal
 from ..fabric.interface import FIRST_MULTICAST_LID, PARTITION_MASK, FabricError
 from ..mad.sa import (
     BUSY,
@@ -25,9 +28,6 @@ from ..mad.sa import (
     describe_status,
     path_mask,
 )
-from ..resolve.counters import Count, Counters, Stage
-from ..retry import Outcome, Query, Retrier, back_off
-from ..waiting import Signal
 from .channel import TID_MASK, SaChannel
 from .window import Window
 

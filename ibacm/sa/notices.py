@@ -12,7 +12,9 @@ import trio
 
 from libacm.addresses import Gid
 
-from ..context import Context
+from ..base.context import Context
+from ..base.retry import keep_registered
+from ..base.waiting import Signal
 from ..fabric.interface import FabricError
 from ..mad.sa import (
     INFORM_INFO,
@@ -25,8 +27,6 @@ from ..mad.sa import (
     Method,
     SaMad,
 )
-from ..retry import keep_registered
-from ..waiting import Signal
 from .channel import SaChannel
 from .client import SaClient
 

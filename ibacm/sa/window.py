@@ -6,7 +6,7 @@ import math
 
 import trio
 
-from ..context import Context
+from ..base.context import Context
 
 WIDEST = 64
 _SLACK = 0.005  # scheduling noise, which says nothing about the SA's load

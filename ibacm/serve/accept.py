@@ -14,7 +14,7 @@ from typing import Any
 
 import trio
 
-from ..context import Context
+from ..base.context import Context
 from .connection import Client, as_socket
 from .shares import UNKNOWN, Shares, user_of
 

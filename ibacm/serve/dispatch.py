@@ -10,7 +10,7 @@ import trio
 from libacm.wire import Status
 
 from ..resolve.requests import Answer
-from ..resolve.resolver import Resolver
+from ..topology.resolver import Resolver
 from . import protocol
 from .connection import Client
 from .reply_cache import ReplyCache

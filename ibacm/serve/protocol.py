@@ -11,8 +11,8 @@ from libacm.path import PATH_RECORD
 from libacm.wire import ENTRY, HEADER, ByteOrder, Entry, Header, Opcode, Status
 
 from ..resolve.requests import AddressRequest, Answer, PathRequest, Request
-from ..resolve.resolver import Resolver
 from ..topology.endpoint import Endpoint
+from ..topology.resolver import Resolver
 
 PROVIDER = b"ibacmp"
 FRAMING_SIZE = 8  # the header up to the end of its length

@@ -18,7 +18,7 @@ import trio
 
 from libacm.wire import MAX_REQUEST
 
-from ..resolve.resolver import Resolver
+from ..topology.resolver import Resolver
 from . import protocol
 from .accept import Admission
 from .connection import Client, Lane, as_socket

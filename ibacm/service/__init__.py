@@ -1,1 +1,1 @@
-"""Being a system service: the lock, the log, detaching, systemd and installed files."""
+"""Being a system service: the lock, the log, detaching and systemd."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from ibacm.config.options import Options
-from ibacm.kernel import local_service
+from ibacm.serve import local_service
 
 from .descriptors import Descriptors, Role, sort_unit_sockets
 from .listeners import Listeners

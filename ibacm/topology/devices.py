@@ -13,8 +13,11 @@ import trio
 
 from libacm.addresses import Address, printable
 
+from ..base.context import Context
+from ..base.host import InterfaceAddress
+from ..base.retry import back_off
+from ..base.waiting import Signal
 from ..config.addresses import AddressLine, default_addresses
-from ..context import Context
 from ..fabric.interface import (
     PARTITION_MASK,
     Device,
@@ -24,9 +27,6 @@ from ..fabric.interface import (
     FabricUnavailable,
     PortState,
 )
-from ..host import InterfaceAddress
-from ..retry import back_off
-from ..waiting import Signal
 from .endpoint import Endpoint
 from .port import Addresses, OnOpen, Port
 

@@ -9,22 +9,22 @@ import trio
 from libacm.addresses import NO_GID, Address, Gid
 from libacm.path import PathRecord
 
+from ..base.counters import Count
+from ..base.limits import Quota
+from ..base.retry import keep_open
 from ..cache.cache import Cache
 from ..cache.keys import FROM_GROUP, PLAIN, Key, PathParameters
 from ..cache.preload import load_table
 from ..cache.state import Event, Origin, lifetime
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FabricError, NotPermitted
-from ..limits import Quota
 from ..peers.announcer import Announcer
 from ..peers.client import AddressClient
 from ..peers.groups import Groups, group_route
 from ..peers.listener import Listener, PeerAddress
 from ..peers.responder import Responder
-from ..resolve.counters import Count
 from ..resolve.lookup import Lookups
 from ..resolve.requests import AddressRequest, PathRequest, Reply
-from ..retry import keep_open
 
 
 class Endpoint:

@@ -10,18 +10,18 @@ import trio
 
 from libacm.addresses import Address, Gid
 
+from ..base.context import Context
+from ..base.waiting import Signal
 from ..cache.keys import Key
-from ..context import Context
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FULL_MEMBER, PARTITION_MASK, Device, PortState
 from ..mad.sa import Attribute, Method, SaMad
+from ..resolve.prefetch import Prefetcher
+from ..resolve.table_source import SaTableSource
 from ..sa.channel import SaChannel
 from ..sa.client import SaClient
 from ..sa.fallback import fall_back_to_umad
 from ..sa.notices import Notices
-from ..sa.prefetch import Prefetcher
-from ..sa.table_source import SaTableSource
-from ..waiting import Signal
 from .endpoint import Endpoint
 from .preloader import Preloader
 

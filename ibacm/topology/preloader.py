@@ -7,15 +7,15 @@ from typing import NoReturn
 
 import trio
 
+from ..base.context import Context
+from ..base.waiting import Signal
 from ..cache.cache import Load
 from ..cache.preload import load_file
 from ..cache.state import NEVER, lifetime
 from ..config.lines import Problem
 from ..config.routes import RouteBlock, read_routes
-from ..context import Context
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import PARTITION_MASK
-from ..waiting import Signal
 from .endpoint import Endpoint
 
 

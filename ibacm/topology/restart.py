@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 
 import trio
 
+from ..base.context import Context
 from ..cache import snapshot
 from ..cache.snapshot import Document
-from ..context import Context
 from .endpoint import Endpoint
 from .port import Port
 

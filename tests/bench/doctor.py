@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from ibacm.simulation import service_address
+from ibacm.simulate.simulation import service_address
 from tests.lab.driver import OUR_ACME, OUR_IBACM
 
 from .daemons import require

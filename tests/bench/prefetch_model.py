@@ -13,13 +13,13 @@ import attrs
 import trio
 import trio.testing
 
+from ibacm.base.context import Context
+from ibacm.base.limits import Limits
 from ibacm.cache.cache import Load
 from ibacm.config.load import Config
 from ibacm.config.options import Options
-from ibacm.context import Context
 from ibacm.fabric.interface import PortState
-from ibacm.limits import Limits
-from ibacm.sa.prefetch import Prefetcher
+from ibacm.resolve.prefetch import Prefetcher
 from ibacm.sa.tables import TableError
 
 # OpenSM 3.3.23 over ibsim, with 10,000 adapters: a table took 47 ms, and a single query 29 us.

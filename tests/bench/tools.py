@@ -6,7 +6,7 @@ import time
 import tracemalloc
 
 import libacm
-from ibacm.simulation import service_address
+from ibacm.simulate.simulation import service_address
 from tests.lab.driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
 
 from . import subnet

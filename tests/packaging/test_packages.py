@@ -13,9 +13,9 @@ from packaging.utils import canonicalize_name
 
 from ib_acme.cli import SUBCOMMANDS
 from ibacm import __version__
-from ibacm.service.install import install_files
-from ibacm.service.shipped import SHIPPED
-from ibacm.service.units import Programs
+from ibacm.install.files import install_files
+from ibacm.install.shipped import SHIPPED
+from ibacm.install.units import Programs
 from tests.packaging.roots import (
     LIBRARY,
     PROJECT,
@@ -95,10 +95,10 @@ def test_python_39_needs_nothing_but_the_bundle(unpacked):
                 if not name.endswith(("__main__", "build_backend")) and ".verbs_" not in name:
                     importlib.import_module(name)
         # These are imported only when they are used.
-        import anyio, ib_acme.nodeset, tqdm
+        import anyio, ib_acme.hosts.nodeset, tqdm
         for backend in "asyncio", "trio":
             anyio.run(anyio.sleep, 0, backend=backend)
-        print(ib_acme.nodeset.fold(["n1", "n2"]))
+        print(ib_acme.hosts.nodeset.fold(["n1", "n2"]))
     """
     assert run(PROJECT / ".venv39/bin/python", "-I", "-S", "-B", "-c", script) == "n[1-2]\n"
 

@@ -21,7 +21,7 @@ from ibacm.fabric.simulated.subnet import Subnet
 from ibacm.mad.acm import ACM_CLASS, PeerRequest, parse_peer_message
 from ibacm.mad.sa import SA_CLASS, Attribute, parse_sa_mad
 from ibacm.resolve.requests import AddressRequest, PathRequest
-from ibacm.simulated_machine import SimulatedMachine
+from ibacm.simulate.machine import SimulatedMachine
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
 

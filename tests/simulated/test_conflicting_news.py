@@ -4,7 +4,7 @@ import attrs
 import pytest
 import trio
 
-from ibacm.host import InterfaceAddress
+from ibacm.base.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

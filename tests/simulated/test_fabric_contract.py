@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from ibacm.fabric.simulated.subnet import Subnet
-from ibacm.simulated_machine import SimulatedMachine
+from ibacm.simulate.machine import SimulatedMachine
 from tests import fabric_contract as contract
 
 

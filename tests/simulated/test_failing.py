@@ -9,8 +9,8 @@ import attrs
 import pytest
 import trio
 
+from ibacm.base.limits import Limits
 from ibacm.fabric.interface import Datagram, FabricError
-from ibacm.limits import Limits
 from ibacm.mad.acm import PeerRequest, PeerResponse, group_gid
 from ibacm.mad.sa import SA_MAD, Attribute, parse_sa_mad
 from libacm.addresses import Address, Gid

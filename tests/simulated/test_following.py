@@ -6,8 +6,8 @@ import attrs
 import pytest
 import trio
 
+from ibacm.base.host import InterfaceAddress
 from ibacm.config.options import Options
-from ibacm.host import InterfaceAddress
 from ibacm.mad.sa import Attribute, Method
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord

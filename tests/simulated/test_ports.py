@@ -3,8 +3,8 @@
 import pytest
 import trio
 
+from ibacm.base.host import InterfaceAddress
 from ibacm.fabric.interface import FabricError
-from ibacm.host import InterfaceAddress
 from ibacm.mad.sa import SA_CLASS
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord

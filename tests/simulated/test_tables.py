@@ -4,7 +4,7 @@ import attrs
 import pytest
 import trio
 
-from ibacm.retry import Outcome
+from ibacm.base.retry import Outcome
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

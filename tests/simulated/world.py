@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 import trio
 
+from ibacm.base.limits import Limits
 from ibacm.cache.keys import Key
 from ibacm.config.options import Options
-from ibacm.limits import Limits
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
 from libacm.wire import Counters, Status

@@ -13,10 +13,11 @@ import attrs
 import pytest
 import trio
 
+from ibacm.base.host import InterfaceAddress
 from ibacm.config.load import Config
 from ibacm.daemon import Daemon, Sockets
-from ibacm.host import InterfaceAddress
-from ibacm.kernel import local_service, ls_messages, netlink
+from ibacm.kernel import ls_messages, netlink
+from ibacm.serve import local_service
 from ibacm.serve.handover import Handover
 from ibacm.serve.journal import Journal
 from libacm.addresses import Address

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import libacm
-from ibacm.service.install import install_files
-from ibacm.service.sandbox import hidden_programs
-from ibacm.service.units import Programs
+from ibacm.install.files import install_files
+from ibacm.install.sandbox import hidden_programs
+from ibacm.install.units import Programs
 from tests.guest.inside.system import PATIENCE
 from tests.lab.driver import OUR_ACME, OUR_IBACM
 from tests.waiting import wait_for

@@ -3,7 +3,7 @@
 import re
 
 import libacm
-from ibacm.service.shipped import shipped_text
+from ibacm.install.shipped import shipped_text
 from tests.lab.driver import OUR_ACME, OUR_IBACM, gid_of
 from tests.lab.observe import resolve
 from tests.lab.operate.node import NOBODY, acme, acme_json, route_file

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from ibacm.service.shipped import SHIPPED
+from ibacm.install.shipped import SHIPPED
 from tests.lab.operate.node import NO_ADAPTER, acme, acme_json
 from tests.waiting import wait_for
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ibacm.service.shipped import SHIPPED
+from ibacm.install.shipped import SHIPPED
 from tests.lab.conftest import show_logs
 from tests.lab.driver import OUR_ACME, Lab
 from tests.lab.operate.node import NO_ADAPTER

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from ib_acme import operands
+from ib_acme.hosts import operands
 from ibacm.admin import server as control
 from tests.simulated.cluster import open_cluster
 from tests.simulated.operate.desk import Desk

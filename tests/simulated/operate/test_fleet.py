@@ -15,7 +15,7 @@ from ibacm import __version__
 from ibacm.admin.node_schema import Question
 from ibacm.admin.remote import NodeQueries
 from ibacm.daemon import Sockets
-from ibacm.simulation import service_address
+from ibacm.simulate.simulation import service_address
 from libacm import wire
 from libacm.addresses import Address
 from libacm.wire import Status

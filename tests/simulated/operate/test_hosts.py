@@ -4,7 +4,7 @@ import pytest
 
 from ib_acme import cli
 from ib_acme.commands import hosts, warm
-from ib_acme.destinations import apply_template
+from ib_acme.hosts.destinations import apply_template
 from ibacm.config.hosts import read_hosts
 from ibacm.config.lines import Report
 from tests.simulated.cluster import packed_hosts

@@ -12,7 +12,7 @@ from ib_acme import cli
 from ib_acme.commands import warm
 from ib_acme.doctor.path import differences
 from ibacm import __version__
-from ibacm.limits import Limits
+from ibacm.base.limits import Limits
 from libacm import connection
 from libacm.path import PathRecord
 from tests.simulated.cluster import named

@@ -6,10 +6,10 @@ from contextlib import ExitStack, asynccontextmanager
 
 import trio
 
+from ibacm.base.limits import Limits
 from ibacm.config.addresses import AddressLine
 from ibacm.daemon import Sockets
-from ibacm.limits import Limits
-from ibacm.simulated_machine import DEVICE
+from ibacm.simulate.machine import DEVICE
 from libacm.addresses import Address
 from tests.messages import lookup, take_replies
 from tests.simulated.cluster import open_cluster

@@ -2,7 +2,7 @@
 
 import trio
 
-from ibacm.limits import Limits
+from ibacm.base.limits import Limits
 from libacm.wire import Status
 from tests.messages import NODELAY, PERF_QUERY, QUERY_SA, lookup, message, path, resolve
 from tests.simulated.serve.site import open_site, settle

@@ -6,8 +6,8 @@ import attrs
 import pytest
 import trio
 
+from ibacm.base.host import InterfaceAddress
 from ibacm.cache.keys import Key
-from ibacm.host import InterfaceAddress
 from ibacm.serve import protocol
 from libacm.addresses import Address
 from libacm.wire import Status

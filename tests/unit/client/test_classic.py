@@ -11,8 +11,8 @@ import threading
 import pytest
 
 from ib_acme.cli import find_subcommand
-from ib_acme.hostnames import addresses_of
-from ib_acme.operands import read_operands
+from ib_acme.hosts.hostnames import addresses_of
+from ib_acme.hosts.operands import read_operands
 from ibacm import __version__
 from tests.fake_daemons import RESOLVE, CDaemon, Daemon, Scripted, hang, refusing_port
 from tests.waiting import wait_for

@@ -13,7 +13,7 @@ import trio
 
 from ib_acme.fleet import polling, watching
 from ib_acme.fleet.polling import Sample
-from ib_acme.hostlist import read_hosts
+from ib_acme.hosts.hostlist import read_hosts
 from libacm import Counters
 from libacm.errors import nonsense
 from tests.fake_daemons import CDaemon, Daemon, Daemon2011, Scripted, hang, refusing_port

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ib_acme.destinations import read_node_sets
-from ib_acme.hostlist import read_hosts
+from ib_acme.hosts.destinations import read_node_sets
+from ib_acme.hosts.hostlist import read_hosts
 
 SINFO = "batch* up infinite 2 idle cn[1-2]\ngpu up 1-00:00:00 1 down* cn3\nnew up 30:00 0 n/a\n"
 SINFO_N = "cn1  1  batch*  idle\ncn1  1  gpu2  idle\ncn2  1  batch*  mix\ncn3  1  batch*  down*\n"

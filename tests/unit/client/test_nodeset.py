@@ -1,6 +1,6 @@
 import pytest
 
-from ib_acme.nodeset import expand, fold
+from ib_acme.hosts.nodeset import expand, fold
 
 
 @pytest.mark.parametrize(

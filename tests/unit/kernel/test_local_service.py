@@ -9,10 +9,11 @@ import attrs
 import pytest
 import trio
 
-from ibacm.host import InterfaceAddress
-from ibacm.kernel import ipoib, local_service, ls_messages, netlink
+from ibacm.base.host import InterfaceAddress
+from ibacm.kernel import ipoib, ls_messages, netlink
 from ibacm.kernel.netlink import Message, attribute
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest
+from ibacm.serve import local_service
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status

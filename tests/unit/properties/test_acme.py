@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ib_acme.classic.flags import UsageError, parse_flags
+from ib_acme.classic.output import inert
 from ib_acme.fleet.watching import hit_ratio, rates_between
-from ib_acme.nodeset import expand, fold
-from ib_acme.report import inert
+from ib_acme.hosts.nodeset import expand, fold
 from libacm import Counters
 
 node_set_like = st.text(max_size=12) | st.text("n01-,[]: ;#='\"", max_size=14)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ib_acme.commands import listing
 from ib_acme.control import Control, Exit, Failure
-from ib_acme.destinations import addresses_for, read_node_sets
+from ib_acme.hosts.destinations import addresses_for, read_node_sets
 from ib_acme.terminal import table
 from ibacm.admin.entries import Selection
 from ibacm.admin.protocol import (

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from ibacm.base.counters import Counters
 from ibacm.cache.answers import CachedPath
-from ibacm.resolve.counters import Counters
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
 from ibacm.serve.reply_cache import ReplyCache

@@ -12,8 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ib_acme.control import Exit, Failure
-from ib_acme.destinations import address_of
-from ib_acme.operands import guess
+from ib_acme.hosts.destinations import address_of
+from ib_acme.hosts.operands import guess
 from ibacm import cli
 from ibacm.fabric.interface import FabricError
 from ibacm.fabric.sysfs import Sysfs

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibacm import cli
-from ibacm.service import units
+from ibacm.install import units
 
 PROGRAMS = units.Programs(Path("/opt/bin/ibacm"), Path("/opt/bin/acme"))
 STARTS = ["/usr/sbin/ibacm", "-ibacm", "@/usr/sbin/ibacm acmd", "/usr/bin/taskset 1 ibacm"]

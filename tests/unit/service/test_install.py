@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ibacm.install.files import install_files
+from ibacm.install.units import Programs
 from ibacm.service.errors import ServiceError
-from ibacm.service.install import install_files
-from ibacm.service.units import Programs
 
 UNITS = "usr/local/lib/systemd/system"
 DROP_IN = "etc/systemd/system/ibacm.service.d/zz-python-ibacm.conf"

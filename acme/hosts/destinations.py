@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from libacm.addresses import Address, AddressType
 
-from .control import Control, Exit, Failure
+from ..control import Control, Exit, Failure
 from .hostlist import read_hosts
 from .operands import Operand, guess, read_sources
 

@@ -10,7 +10,7 @@ import tempfile
 from ibacm.config import lines
 from libacm.services import parse_service
 
-from .hostcolumns import LineError, host_entries
+from .columns import LineError, host_entries
 from .nodeset import MAX_NAMES, Budget, expand
 
 _MAX_INCLUDE_DEPTH = 20

@@ -18,16 +18,16 @@ import trio
 
 from libacm.wire import DEFAULT_PORT
 
-from .admin.protocol import simulation_socket
-from .admin.server import serve_control
-from .admin.status import Subject, name_of
-from .config.load import Config
-from .config.options import Options
-from .daemon import Daemon, Sockets
-from .fabric.simulated.subnet import Subnet
-from .service import process
-from .service.errors import ServiceError, trying_to
-from .simulated_machine import MOST_HOSTS, SimulatedMachine
+from ..admin.protocol import simulation_socket
+from ..admin.server import serve_control
+from ..admin.status import Subject, name_of
+from ..config.load import Config
+from ..config.options import Options
+from ..daemon import Daemon, Sockets
+from ..fabric.simulated.subnet import Subnet
+from ..service import process
+from ..service.errors import ServiceError, trying_to
+from .machine import MOST_HOSTS, SimulatedMachine
 
 _BEFORE_FIRST_HOST = ipaddress.IPv4Address("127.61.25.0")  # no real host name points here
 _DESCRIPTORS_PER_HOST = 3  # a listener, an epoll set and a client

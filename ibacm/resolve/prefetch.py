@@ -14,12 +14,12 @@ from typing import NoReturn, Protocol
 import attrs
 import trio
 
+from ..base.context import Context
+from ..base.waiting import Signal
 from ..cache.cache import Cache
 from ..cache.state import lifetime
-from ..context import Context
 from ..endpoint_info import EndpointInfo
-from ..waiting import Signal
-from .tables import TableError
+from ..sa.tables import TableError
 
 # A table costs OpenSM 4.7 us for each port, so N tables in this time take a quarter of a core.
 _SPREAD_PER_PAIR = 20e-6

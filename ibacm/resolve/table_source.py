@@ -13,7 +13,7 @@ from ..mad.sa import (
     Method,
     SwitchInfoRecord,
 )
-from .tables import fetch_paths
+from ..sa.tables import fetch_paths
 
 
 class SaTableSource:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable
 
 import trio
 
-from ibacm.host import Host
+from ibacm.base.host import Host
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest, Resolves
 from libacm.addresses import Address
 from libacm.path import PATH_RECORD, PathRecord
 from libacm.wire import Status
 
-from . import ipoib, ls_messages, netlink
-from .netlink import Message
+from ..kernel import ipoib, ls_messages, netlink
+from ..kernel.netlink import Message
 
 _BUFFER = 4 << 20  # room for some thousands of requests, as when a file system is mounted
 _NOT_LISTENING = "not answering the kernel's path requests, which go to the SA instead: %s"

@@ -8,12 +8,12 @@ import trio
 
 from libacm.addresses import Address, AddressType, Gid
 
-from .config.addresses import AddressLine
-from .fabric.interface import FIRST_MULTICAST_LID, PortState
-from .fabric.simulated.adapter import Adapter, SimulatedFabric, SimulatedPort
-from .fabric.simulated.subnet import Subnet
-from .host import InterfaceAddress
-from .waiting import Signal
+from ..base.host import InterfaceAddress
+from ..base.waiting import Signal
+from ..config.addresses import AddressLine
+from ..fabric.interface import FIRST_MULTICAST_LID, PortState
+from ..fabric.simulated.adapter import Adapter, SimulatedFabric, SimulatedPort
+from ..fabric.simulated.subnet import Subnet
 
 DEVICE = "ibsim0"
 _FIRST_LID = 10

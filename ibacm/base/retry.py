@@ -19,8 +19,8 @@ import trio
 
 from libacm.wire import Status
 
+from ..fabric.interface import FabricError
 from .context import Context
-from .fabric.interface import FabricError
 from .waiting import Future, RequestQueue, Signal
 
 # A queue of this length is never shed. It is what libacm keeps in flight.

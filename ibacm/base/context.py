@@ -6,11 +6,11 @@ import logging
 import sys
 from random import Random
 
-from .config.load import Config
-from .config.options import Options
+from ..config.load import Config
+from ..config.options import Options
+from .counters import Counters, Statistics
 from .host import Host
 from .limits import Limits, Quota
-from .resolve.counters import Counters, Statistics
 
 
 class Context:

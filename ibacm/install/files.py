@@ -12,8 +12,8 @@ import attrs
 from ibacm.config.options import Options
 from libacm.addresses import printable
 
+from ..service.errors import ServiceError, trying_to
 from . import sandbox, units
-from .errors import ServiceError, trying_to
 from .exec_start import CarriedOver
 from .shipped import SHIPPED, samples, shipped_text
 from .units import Programs

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from libacm import AcmError
 from libacm.addresses import printable
 
-from .terminal import complain, print_json
+from ..terminal import complain, print_json
 
 
 def reason(error: AcmError) -> str:

@@ -9,12 +9,12 @@ from libacm.addresses import NO_GID, Address, AddressType, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
 
-from ..context import Context
+from ..base.context import Context
+from ..base.counters import Count
 from ..fabric.interface import Fabric, PortState
-from ..topology.devices import Devices
-from ..topology.endpoint import Endpoint
-from .counters import Count
-from .requests import AddressRequest, Answer, PathRequest, Reply, Request
+from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
+from .devices import Devices
+from .endpoint import Endpoint
 
 
 class Resolver:

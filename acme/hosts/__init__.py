@@ -1,0 +1,1 @@
+"""Hosts and destinations as users write them: node sets, host files and operands."""

@@ -1,0 +1,1 @@
+"""`ibacm --install-files`: the units, man pages and samples, for an installation by pip."""

@@ -1,0 +1,1 @@
+"""`ibacm --simulate`, and the made-up machine that each of its daemons runs on."""
