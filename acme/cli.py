@@ -9,21 +9,27 @@ import os
 import re
 import signal
 import sys
+from typing import NamedTuple
 
 from .terminal import complain
 
-# A subcommand's module is imported only when it runs.
+
+class Subcommand(NamedTuple):
+    module: str  # imported only when the subcommand runs
+    summary: str  # its line in `acme --help`
+
+
 SUBCOMMANDS = {
-    "status": "commands.status",
-    "cache": "commands.cache",
-    "hosts": "commands.hosts",
-    "reload": "commands.reload",
-    "restart": "commands.restart",
-    "check": "commands.check",
-    "doctor": "doctor.main",
-    "metrics": "commands.metrics",
-    "monitor": "commands.monitor",
-    "resource": "commands.resource",
+    "status": Subcommand("commands.status", "show what the daemon serves, and how well"),
+    "doctor": Subcommand("doctor.main", "find what is wrong with a node, a path or a fleet"),
+    "cache": Subcommand("commands.cache", "show, empty or fill the cache"),
+    "hosts": Subcommand("commands.hosts", "print a hosts file for the whole subnet"),
+    "check": Subcommand("commands.check", "check the configuration files"),
+    "reload": Subcommand("commands.reload", "have the daemon read its files again"),
+    "restart": Subcommand("commands.restart", "run the installed daemon, and keep the clients"),
+    "metrics": Subcommand("commands.metrics", "print the metrics in Prometheus's text format"),
+    "monitor": Subcommand("commands.monitor", "show the kernel's RDMA device events"),
+    "resource": Subcommand("commands.resource", "show the kernel's RDMA resources"),
 }
 
 _TAKES_VALUE = re.compile(r"-[vcV]*[fsdSCDPeAO]|--timeout|--watch|--name|--adapter")
@@ -44,7 +50,7 @@ def find_subcommand(argv: list[str]) -> int | None:
 
 def _dispatch(argv: list[str]) -> int:
     index = find_subcommand(argv)
-    module = "classic.main" if index is None else SUBCOMMANDS[argv.pop(index)]
+    module = "classic.main" if index is None else SUBCOMMANDS[argv.pop(index)].module
     status: int = importlib.import_module(f".{module}", __package__).main(argv)
     return status
 

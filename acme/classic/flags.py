@@ -14,9 +14,12 @@ import attrs
 from ibacm import __version__
 from libacm.steps import DEFAULT_TIMEOUT
 
+from ..cli import SUBCOMMANDS
 from ..hosts.nodeset import MAX_NAMES, expand
 
-USAGE = """\
+_SUBCOMMAND_LINES = "\n".join(f"  {name:<13}{each.summary}" for name, each in SUBCOMMANDS.items())
+
+USAGE = f"""\
 usage: acme -d DEST [-s SOURCE] [-f FORMAT] [-v] [-c] [-C N]    resolve paths
        acme -e [N]                                              list endpoints
        acme -P [row|col|all|s|N]                                show counters
@@ -55,9 +58,7 @@ Files:
   -V           and say what is written
 
 Subcommands:
-  status, cache, reload, metrics   look into the daemon and steer it
-  check, doctor                    find what is wrong with the files or the node
-  monitor, resource                the kernel's RDMA devices and their resources
+{_SUBCOMMAND_LINES}
 
 Examples:
   acme -d node2 -v

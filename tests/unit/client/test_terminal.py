@@ -81,3 +81,11 @@ def test_a_stray_argument_is_escaped(capsys, word):
 def test_a_generated_files_name_is_escaped(capsys, tmp_path):
     assert main(["-O", "-V", "-D", f"{tmp_path}/x\x1bc"]) == 0
     assert "x\\x1bc/ibacm_opts.cfg" in capsys.readouterr().out
+
+
+def test_the_help_lists_every_subcommand(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    section = capsys.readouterr().out.partition("Subcommands:\n")[2].partition("\n\n")[0]
+    listed = [line.split()[0] for line in section.splitlines()]
+    assert listed == [*SUBCOMMANDS] and {"restart", "hosts"} <= {*listed}
