@@ -82,7 +82,7 @@ def check_rights(status: AnyStatus) -> Finding:
     if any(each.qkey_refused for each in status.endpoints):
         raise lacks_net_raw("the daemon")
     for port in status.ports:
-        if port.active and port.sa_problem and "locked memory" not in port.sa_problem:
+        if port.active and port.sa_problem and not port.locked_memory_refused:
             raise Broken(
                 f"{port.port_name} has no channel to the SA: {port.sa_problem}",
                 "see that the daemon may open /dev/infiniband/*; for umad, `modprobe ib_umad`",

@@ -119,8 +119,9 @@ def check_locked_memory(node: LocalNode) -> Finding:
     depths = [int(option(status, "recv_depth"))] * (len(served) or 1)
     depths += [_SA_RECEIVES] * (option(status, "sa_transport") == "verbs")
     needed = sum(depth * _BYTES_PER_RECEIVE + _BYTES_PER_QUEUE_PAIR for depth in depths)
-    problems = [each.group_problem for each in served] + [each.sa_problem for each in ports]
-    if limit < needed or any("locked memory" in problem for problem in problems if problem):
+    refusals = [each.locked_memory_refused for each in served]
+    refusals += [each.locked_memory_refused for each in ports]
+    if limit < needed or any(refusals):
         raise Broken(
             f"{who} may lock only {limit >> 10} KiB, and ibacm's queues need over"
             f" {max(needed, limit) >> 10} KiB",

@@ -53,6 +53,7 @@ class PortStatus(PortId):
     sa_answer_time: Optional[float] = None  # of its last answer, in Unix time; 0 for never
     sa_timeout_time: Optional[float] = None  # likewise, of the last query that timed out
     events: Optional[int] = None
+    locked_memory_refused: bool = False  # the cause of `sa_problem` is the limit on locked memory
 
 
 @attrs.frozen(kw_only=True)
@@ -98,6 +99,7 @@ class EndpointStatus(EndpointId):
     counters: Counters
     sources: list[Source] = attrs.Factory(list)
     conflicts: list[Conflict] = attrs.Factory(list)
+    locked_memory_refused: bool = False  # it has no queue pair, for the limit on locked memory
 
 
 @attrs.frozen(kw_only=True)

@@ -152,6 +152,7 @@ def port_status(port: Port) -> PortStatus:
         sa_answer_time=port.sa.answer_time,
         sa_timeout_time=port.sa.timeout_time,
         events=port.events,
+        locked_memory_refused=port.sa_channel.locked_memory_refused,
     )
 
 
@@ -189,6 +190,7 @@ def endpoint_status(
         group_problem=endpoint.groups.problem or None,
         joining=not endpoint.groups.tried.is_set(),
         qkey_refused=endpoint.qkey_refused,
+        locked_memory_refused=endpoint.locked_memory_refused,
         entries=entries,
         counters=endpoint.info.counters.read(),
         sources=_sources(endpoint, fetch),

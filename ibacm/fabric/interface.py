@@ -29,6 +29,10 @@ class NotPermitted(FabricError):
     """The kernel refuses our Q_Key, which needs CAP_NET_RAW."""
 
 
+class LockedMemoryRefused(FabricError):
+    """A queue does not fit within the limit on locked memory."""
+
+
 @attrs.frozen
 class PortState:
     """One reading of an InfiniBand port. `mtu` and `rate` are path-record codes."""

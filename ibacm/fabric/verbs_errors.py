@@ -9,7 +9,7 @@ from typing import Any
 
 from pyverbs.pyverbs_error import PyverbsError
 
-from .interface import FabricError
+from .interface import FabricError, LockedMemoryRefused
 from .verbs_native import abandon
 
 
@@ -42,10 +42,10 @@ class explained:
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         is_short = code in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY
         if self._pins_memory and is_short:
-            message += (
-                f"; raise the limit on locked memory, now {limit // 1024} KiB (`ulimit -l`, "
-                "or LimitMEMLOCK= under systemd), or lower recv_depth"
-            )
+            raise LockedMemoryRefused(
+                f"{message}; raise the limit on locked memory, now {limit // 1024} KiB "
+                "(`ulimit -l`, or LimitMEMLOCK= under systemd), or lower recv_depth"
+            ) from None
         raise FabricError(message) from None
 
 

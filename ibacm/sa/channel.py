@@ -14,6 +14,7 @@ from ..fabric.interface import (
     Channel,
     Device,
     FabricError,
+    LockedMemoryRefused,
     MadAgent,
     NotPermitted,
     PortState,
@@ -42,6 +43,7 @@ class SaChannel:
         self._opened = trio.Event()
         self._has_opened = False
         self.problem = ""
+        self.locked_memory_refused = False
         is_verbs_free = context.options.addr_prot == "none"
         self.transport = "umad" if is_verbs_free else context.options.sa_transport
 
@@ -125,6 +127,7 @@ class SaChannel:
         if str(error) != self.problem:
             self._context.report(f"{self._label()}: cannot reach the SA: {error}")
         self.problem = str(error)
+        self.locked_memory_refused = isinstance(error, LockedMemoryRefused)
         self._opened.set()
 
     def _open(self) -> Channel:
@@ -149,7 +152,7 @@ class SaChannel:
         handle: Callable[[SaMad], Awaitable[None]],
         leave: Callable[[], Awaitable[None]],
     ) -> NoReturn:
-        self._sender.channel, self.problem = channel, ""
+        self._sender.channel, self.problem, self.locked_memory_refused = channel, "", False
         self._opened.set()
         try:
             if self._has_opened:

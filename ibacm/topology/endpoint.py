@@ -17,7 +17,7 @@ from ..cache.keys import FROM_GROUP, PLAIN, Key, PathParameters
 from ..cache.preload import load_table
 from ..cache.state import Event, Origin, lifetime
 from ..endpoint_info import EndpointInfo
-from ..fabric.interface import FabricError, NotPermitted
+from ..fabric.interface import FabricError, LockedMemoryRefused, NotPermitted
 from ..peers.announcer import Announcer
 from ..peers.client import AddressClient
 from ..peers.groups import Groups, group_route
@@ -53,6 +53,7 @@ class Endpoint:
         self._loading = trio.Lock()
         self._scope = trio.CancelScope()
         self.qkey_refused = False
+        self.locked_memory_refused = False
         # For the status: the cache's sequence number when it was counted, until when, and what.
         self.entry_counts: tuple[int, float, dict[str, int]] | None = None
 
@@ -202,6 +203,7 @@ class Endpoint:
                 " nor be asked; LIDs, GIDs and preloaded addresses still resolve"
             )
             await trio.sleep_forever()
+        self.locked_memory_refused = False
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.groups.run, channel)
@@ -219,6 +221,7 @@ class Endpoint:
             raise error
 
     def _lose_channel(self, error: FabricError) -> None:
+        self.locked_memory_refused = isinstance(error, LockedMemoryRefused)
         self._note_problem(f"no queue pair: {error}")
 
     def _note_problem(self, problem: str) -> None:
