@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from .connections import AdminConnection, Limiter, serve_connections
 from .metrics import CONTENT_TYPE, exposition, metrics_of
-from .status import Subject, report_status
+from .status import ServedDaemon, report_status
 
 MAX_HEAD = 16_384
 
@@ -30,21 +30,21 @@ def status_for(head: bytes) -> HTTPStatus:
     return HTTPStatus.OK if request[2] == b"/metrics" else HTTPStatus.NOT_FOUND
 
 
-async def serve_scrapes(listener: socket.socket, subject: Subject) -> NoReturn:
-    limiter, handler = Limiter(), functools.partial(_serve, subject)
+async def serve_scrapes(listener: socket.socket, daemon: ServedDaemon) -> NoReturn:
+    limiter, handler = Limiter(), functools.partial(_serve, daemon)
     await serve_connections(
-        listener, lambda _, address: (limiter, address[0], handler), subject.resolver.context.log
+        listener, lambda _, address: (limiter, address[0], handler), daemon.resolver.context.log
     )
 
 
-async def _serve(subject: Subject, connection: AdminConnection) -> None:
+async def _serve(daemon: ServedDaemon, connection: AdminConnection) -> None:
     try:
         head = await connection.receive_until(_BLANK_LINE, MAX_HEAD)
     except ValueError:
         head = b""
     status = status_for(head)
     if status is HTTPStatus.OK:
-        body = exposition(metrics_of(await report_status(subject, connection.take_turn)))
+        body = exposition(metrics_of(await report_status(daemon, connection.take_turn)))
     else:
         body = f"{status.phrase}. This is ibacm, which serves GET /metrics.\n".encode()
     header = (

@@ -25,7 +25,7 @@ from .connections import AdminConnection, Handler, Limiter, serve_connections
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
 from .schema import FetchedTable, to_json
-from .status import Subject, hello, identify, report_status
+from .status import ServedDaemon, hello, identify, report_status
 
 # Administrators have no such limit, since a reload takes as long as its files do.
 CONNECTION_TIMEOUT = 120.0
@@ -41,36 +41,34 @@ def user_of(sock: socket.socket) -> int:
 
 
 async def serve_control(
-    listener: socket.socket, subjects: Mapping[str, Subject], log: logging.Logger
+    listener: socket.socket, daemons: Mapping[str, ServedDaemon], log: logging.Logger
 ) -> NoReturn:
-    """`subjects` are by the request's HOST."""
+    """`daemons` are by the request's HOST."""
     # Two limiters, so that other users cannot keep root out.
     administrators, others = Limiter(), Limiter()
 
     def classify(sock: socket.socket, _: object) -> tuple[Limiter, int, Handler]:
         user = user_of(sock)
         is_admin = user in (0, os.geteuid())
-        handler = functools.partial(_serve, subjects, is_admin)
+        handler = functools.partial(_serve, daemons, is_admin)
         return administrators if is_admin else others, user, handler
 
     await serve_connections(listener, classify, log)
 
 
 async def _serve(
-    subjects: Mapping[str, Subject], is_admin: bool, connection: AdminConnection
+    daemons: Mapping[str, ServedDaemon], is_admin: bool, connection: AdminConnection
 ) -> None:
     with trio.move_on_after(math.inf if is_admin else CONNECTION_TIMEOUT):
         try:
             request = await _receive(connection)
-            if request.host not in subjects:
+            if request.host not in daemons:
                 raise Refusal(Code.NO_SUCH_HOST, "the simulation has no host at that address")
             if request.command not in _FOR_ANYONE and not is_admin:
                 raise Refusal(
                     Code.NOT_PERMITTED, "only root and the daemon's own user may do that; try sudo"
                 )
-            reply: Document = {
-                "result": await _execute(request, subjects[request.host], connection)
-            }
+            reply: Document = {"result": await _execute(request, daemons[request.host], connection)}
         except Refusal as refusal:
             reply = {"error": refusal.code.value, "message": str(refusal)}
         await _send(connection, reply)
@@ -87,40 +85,42 @@ async def _send(connection: AdminConnection, document: Document) -> None:
     await connection.send(json.dumps(document, separators=(",", ":")).encode() + b"\n")
 
 
-async def _execute(request: Request, subject: Subject, connection: AdminConnection) -> Document:
+async def _execute(request: Request, daemon: ServedDaemon, connection: AdminConnection) -> Document:
     if request.command is Command.HELLO:
-        return to_json(hello(subject))
+        return to_json(hello(daemon))
     if request.command is Command.STATUS:
-        return to_json(await report_status(subject, connection.take_turn))
+        return to_json(await report_status(daemon, connection.take_turn))
     if request.command is Command.LIST:
-        return await _list(subject, Selection(request.addresses), connection)
+        return await _list(daemon, Selection(request.addresses), connection)
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
-        return await _flush(subject, selection, connection)
+        return await _flush(daemon, selection, connection)
     if request.command is Command.FETCH:
-        return await _fetch(subject)
+        return await _fetch(daemon)
     if request.command is Command.ADAPTERS:
-        return await _adapters(subject)
+        return await _adapters(daemon)
     if request.command is Command.RESTART:
-        if not subject.restart:
+        if not daemon.restart:
             raise Refusal(Code.FAILED, "a simulated host cannot restart")
-        return await subject.restart()
+        return await daemon.restart()
     try:
-        return attrs.asdict(await subject.reload())
+        return attrs.asdict(await daemon.reload())
     except ConfigError as error:
         raise Refusal(Code.FAILED, f"{error}; nothing has changed") from None
 
 
-async def _list(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
-    for endpoint in subject.resolver.endpoints:
+async def _list(
+    daemon: ServedDaemon, selection: Selection, connection: AdminConnection
+) -> Document:
+    for endpoint in daemon.resolver.endpoints:
         async for entries in Slices(endpoint, CHANGE_SLICE, connection.take_turn):
             if rows := rows_of(endpoint, filter(selection.__contains__, entries)):
                 await _send(connection, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
 
 
-async def _fetch(subject: Subject) -> Document:
-    tables: dict[Port, list[FetchedTable]] = {port: [] for port in subject.resolver.devices.ports}
+async def _fetch(daemon: ServedDaemon) -> Document:
+    tables: dict[Port, list[FetchedTable]] = {port: [] for port in daemon.resolver.devices.ports}
 
     async def fetch(port: Port) -> None:
         tables[port] = [
@@ -140,17 +140,19 @@ async def _fetch(subject: Subject) -> Document:
     return {"tables": [to_json(table) for of_port in tables.values() for table in of_port]}
 
 
-async def _adapters(subject: Subject) -> Document:
+async def _adapters(daemon: ServedDaemon) -> Document:
     try:
-        adapters = await fetch_adapters(subject.resolver.devices.fabric)
+        adapters = await fetch_adapters(daemon.resolver.devices.fabric)
     except (FabricError, TableError) as error:
         raise Refusal(Code.FAILED, f"cannot list the adapters: {error}") from None
     return {"adapters": [to_json(adapter) for adapter in adapters]}
 
 
-async def _flush(subject: Subject, selection: Selection, connection: AdminConnection) -> Document:
-    result = await flush_entries(subject.resolver.endpoints, selection, connection.take_turn)
-    for port in subject.resolver.devices.ports:
+async def _flush(
+    daemon: ServedDaemon, selection: Selection, connection: AdminConnection
+) -> Document:
+    result = await flush_entries(daemon.resolver.endpoints, selection, connection.take_turn)
+    for port in daemon.resolver.devices.ports:
         port.prefetcher.review()  # a flushed table is fetched again
-    subject.resolver.context.log.info("flushed %d entries on request", result.flushed)
+    daemon.resolver.context.log.info("flushed %d entries on request", result.flushed)
     return attrs.asdict(result)

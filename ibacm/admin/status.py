@@ -54,7 +54,7 @@ class Reloaded:
 
 
 @attrs.frozen
-class Subject:
+class ServedDaemon:
     """The daemon that a control socket or a metrics listener serves."""
 
     resolver: Resolver
@@ -71,6 +71,9 @@ class Subject:
     start_time: float = attrs.Factory(time.time)
 
 
+Subject = ServedDaemon  # until service.py uses the new name
+
+
 def name_of(listener: socket.socket) -> str:
     address = listener.getsockname()
     if listener.family == socket.AF_UNIX:
@@ -84,33 +87,33 @@ def changed_options(options: Options, base: Options) -> list[str]:
     return [options.line(name) for name in names if getattr(options, name) != getattr(base, name)]
 
 
-def hello(subject: Subject) -> Hello:
+def hello(daemon: ServedDaemon) -> Hello:
     return Hello(
         version=__version__,
         pid=os.getpid(),
-        simulated=subject.simulated,
-        listeners=list(subject.listeners),
-        start_time=subject.start_time,
-        restarts=subject.restarts,
+        simulated=daemon.simulated,
+        listeners=list(daemon.listeners),
+        start_time=daemon.start_time,
+        restarts=daemon.restarts,
     )
 
 
-async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
-    resolver = subject.resolver
+async def report_status(daemon: ServedDaemon, take_turn: TakeTurn) -> Status:
+    resolver = daemon.resolver
     counts = {each: await count_entries(each, take_turn) for each in resolver.endpoints}
     # From here on nothing waits, so the figures agree with each other.
     context = resolver.context
     counters, statistics = context.totals.read(), context.statistics
     return Status(
-        **attrs.asdict(hello(subject)),
-        uptime_seconds=round(trio.current_time() - subject.started, 3),
-        metrics_listeners=list(subject.metrics_listeners),
-        serves_kernel=subject.serves_kernel,
-        under_systemd=subject.under_systemd,
+        **attrs.asdict(hello(daemon)),
+        uptime_seconds=round(trio.current_time() - daemon.started, 3),
+        metrics_listeners=list(daemon.metrics_listeners),
+        serves_kernel=daemon.serves_kernel,
+        under_systemd=daemon.under_systemd,
         capabilities=privileges.capabilities(),
         locked_memory_limit=privileges.locked_memory_limit(),
         options=changed_options(context.options, Options()),
-        clients=subject.server.client_count,
+        clients=daemon.server.client_count,
         device_problems=resolver.devices.problems,
         ports=[port_status(port) for port in resolver.devices.ports],
         endpoints=endpoint_statuses(resolver, counts),
@@ -124,7 +127,7 @@ async def report_status(subject: Subject, take_turn: TakeTurn) -> Status:
         sa_busy=statistics.sa_busy,
         stale_answers=statistics.stale_answers,
         last_errors=[LoggedError(time=when, message=text) for when, text in statistics.last_errors],
-        client_limits=client_limits(subject.server),
+        client_limits=client_limits(daemon.server),
     )
 
 

@@ -20,7 +20,7 @@ from libacm.wire import DEFAULT_PORT
 
 from ..admin.protocol import simulation_socket
 from ..admin.server import serve_control
-from ..admin.status import Subject, name_of
+from ..admin.status import ServedDaemon, name_of
 from ..config.load import Config
 from ..config.options import Options
 from ..daemon import Daemon, Sockets
@@ -87,7 +87,7 @@ async def _serve(
 
 async def _run_subnet(listeners: list[socket.socket], control: socket.socket, port: int) -> None:
     subnet = Subnet()
-    subjects = {}
+    served = {}
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
     async with trio.open_nursery() as nursery:
@@ -99,14 +99,14 @@ async def _run_subnet(listeners: list[socket.socket], control: socket.socket, po
             log = _HostLog(machine.name, handler)
             daemon = Daemon(config, machine.fabric, machine, log, machine.name, shares_process=True)
             await nursery.start(daemon.run, Sockets([listener]))
-            subjects[service_address(number)] = Subject(
+            served[service_address(number)] = ServedDaemon(
                 daemon.resolver,
                 daemon.server,
                 [name_of(listener)],
                 functools.partial(daemon.reload, config),
                 simulated=True,
             )
-        nursery.start_soon(serve_control, control, subjects, _HostLog("control", handler))
+        nursery.start_soon(serve_control, control, served, _HostLog("control", handler))
         print(_banner(len(listeners), port), flush=True)
 
 

@@ -12,7 +12,7 @@ from ib_acme import cli
 from ibacm.admin.protocol import Command, Request, Row, address_of
 from ibacm.admin.scrapes import serve_scrapes
 from ibacm.admin.server import serve_control
-from ibacm.admin.status import Subject, name_of
+from ibacm.admin.status import ServedDaemon, name_of
 from ibacm.daemon import Sockets
 from libacm.addresses import Address, Gid
 
@@ -72,7 +72,7 @@ class Desk:
         self.config = daemon.context.config
         scrapes = self._listen(("127.0.0.1", 0), socket.AF_INET)
         self.metrics_port = scrapes.getsockname()[1]
-        subject = Subject(
+        served = ServedDaemon(
             daemon.resolver,
             daemon.server,
             [name_of(clients)],
@@ -80,9 +80,9 @@ class Desk:
             [name_of(scrapes)],
         )
         start = self.cluster.nursery.start_soon
-        start(serve_scrapes, scrapes, subject)
+        start(serve_scrapes, scrapes, served)
         if control:
-            start(serve_control, self._listen(self.control), {"-": subject}, node.log)
+            start(serve_control, self._listen(self.control), {"-": served}, node.log)
         return node
 
     async def connect(self, data=b""):
