@@ -10,7 +10,8 @@ from typing import NoReturn
 from . import __version__
 from .service import process
 from .service.errors import ServiceError
-from .service.launch import Launch
+from .service.process import Launch
+from .service.start import start
 
 _DEFAULT_PORT = 6125
 
@@ -46,12 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         launch = Launch.of(arguments.options, arguments.addresses, arguments.systemd)
         if arguments.dry_run:
-            from .service.run import dry_run
+            from .service.dry_run import dry_run
 
             print(dry_run(launch))
             return 0
-
-        from .service.start import start
 
         start(launch, arguments.foreground)
         return 0

@@ -3,7 +3,7 @@
 A restart and a crash are the same to the next process: it is given descriptors, and the journal
 says what each is owed. They differ only in how the descriptors get there. Under systemd, every
 connection that lasts goes into the descriptor store, in case of a crash. A process that stops in
-good order also sends the others, all in one `parcel`.
+good order also sends the others, packed into one descriptor.
 """
 
 from __future__ import annotations
@@ -139,7 +139,7 @@ class Handover:
             connection.inode = 0
             connection.waiting.clear()
 
-    def parcel(self, *, with_stored: bool) -> int:
+    def pack_clients(self, *, with_stored: bool) -> int:
         """One descriptor that holds the clients', which are closed here. Raises OSError."""
         skipped = set() if with_stored else self._stored
         return pack([fd for fd in self.descriptors if fd not in skipped])
@@ -158,9 +158,9 @@ def pack(descriptors: Sequence[int]) -> int:
         return receiver.detach()
 
 
-def unpack(parcel: int) -> Iterator[int]:
-    """The descriptors in a parcel, which is closed."""
-    with socket.socket(fileno=parcel) as receiver, contextlib.suppress(BlockingIOError):
+def unpack(packed: int) -> Iterator[int]:
+    """The descriptors that `pack` put in a socket, which is closed."""
+    with socket.socket(fileno=packed) as receiver, contextlib.suppress(BlockingIOError):
         receiver.setblocking(False)
         while descriptors := socket.recv_fds(receiver, 1, _PER_MESSAGE)[1]:
             for fd in descriptors:

@@ -26,7 +26,7 @@ class Role(enum.Enum):
     JOURNAL = "_journal"
     SNAPSHOT = "_snapshot"
     HOSTS = "_hosts"  # as the dry run parsed them; never stored
-    PARCEL = "_parcel"
+    PACKED_CLIENTS = "_parcel"  # one socket, with the clients' descriptors in its receive queue
     CLIENT = "_client"
 
 

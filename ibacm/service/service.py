@@ -15,7 +15,8 @@ import trio
 from ibacm import __version__
 from ibacm.admin.protocol import THE_DAEMON, Code, Document, Refusal
 from ibacm.admin.server import serve_control
-from ibacm.admin.status import Reloaded, Subject, changed_options, name_of
+from ibacm.admin.status import Reloaded, ServedDaemon, changed_options, name_of
+from ibacm.config.files import ConfigFiles
 from ibacm.config.lines import ConfigError
 from ibacm.config.load import Config
 from ibacm.config.options import Options
@@ -26,15 +27,13 @@ from ibacm.serve.handover import Handover, unpack
 from ibacm.serve.journal import Journal
 
 from . import process
-from .config_files import ConfigFiles
 from .descriptors import Descriptors, Role, memory_file, read_and_close
+from .dry_run import DryRunResult, try_installed_program
 from .errors import ServiceError, trying_to
-from .launch import Launch
-from .listeners import check_tcp_port
 from .logs import NOTICE, DaemonLog
-from .sockets import NodeSockets
+from .process import Launch
+from .sockets import NodeSockets, check_tcp_port
 from .systemd import Systemd
-from .trial import Outcome, try_installed_program
 
 _REPLY_SECONDS = 0.05  # for the reply to `acme restart` to be written
 
@@ -83,13 +82,15 @@ class Service:
         log, store = self._log.logger, None
         journal = Journal(next(iter(inherited[Role.JOURNAL]), None), log)
         journal.restarts -= bool(self._failure)
-        others = [fd for parcel in inherited[Role.PARCEL] for fd in unpack(parcel)]
+        others = [fd for packed in inherited[Role.PACKED_CLIENTS] for fd in unpack(packed)]
         others += self._sockets.listeners.accepted
         if self._has_store:
             store = functools.partial(self._systemd.store, Role.CLIENT)
             self._systemd.store(Role.JOURNAL, [journal.fd])
-            for role in Role.LISTENER, Role.METRICS, Role.KERNEL, Role.PARCEL, Role.SNAPSHOT:
-                self._systemd.replace(role, self._sockets.by_role.get(role, []))
+            for role in Role.LISTENER, Role.METRICS, Role.KERNEL:
+                self._systemd.replace(role, self._sockets.by_role[role])
+            for role in Role.PACKED_CLIENTS, Role.SNAPSHOT:
+                self._systemd.replace(role, [])
         handover = Handover(journal, log, inherited[Role.CLIENT], others, store)
         if inherited[Role.JOURNAL]:
             log.log(NOTICE, "taking over %d clients", len(handover.descriptors))
@@ -125,7 +126,7 @@ class Service:
 
     def _pack(self, *, with_stored: bool) -> Descriptors:
         packed = Descriptors(list)
-        packed[Role.PARCEL] = [self._handover.parcel(with_stored=with_stored)]
+        packed[Role.PACKED_CLIENTS] = [self._handover.pack_clients(with_stored=with_stored)]
         if self._snapshot:
             with suppress(OSError):  # without memory for it, the cache starts cold
                 packed[Role.SNAPSHOT] = [memory_file("ibacm-snapshot", self._snapshot)]
@@ -182,7 +183,7 @@ class Service:
             if self._failure:
                 daemon.context.report(self._failure)
             self._serve_operators(nursery, daemon)
-            # Spare bursts of lookups the collector's passes. A cache frees its own entries.
+            # Collect rarely, to keep bursts of lookups fast. A cache frees its own entries.
             gc.freeze()
             gc.set_threshold(20_000)
             gc.enable()
@@ -192,7 +193,7 @@ class Service:
 
     def _serve_operators(self, nursery: trio.Nursery, daemon: Daemon) -> None:
         sockets = self._sockets
-        subject = Subject(
+        served = ServedDaemon(
             daemon.resolver,
             daemon.server,
             [name_of(sock) for sock in sockets.clients],
@@ -204,12 +205,12 @@ class Service:
             restarts=self._handover.journal.restarts,
         )
         if sockets.control:
-            subjects = {THE_DAEMON: subject}
-            nursery.start_soon(serve_control, sockets.control, subjects, self._log.logger)
+            by_host = {THE_DAEMON: served}
+            nursery.start_soon(serve_control, sockets.control, by_host, self._log.logger)
         for listener in sockets.metrics:
             from ibacm.admin.scrapes import serve_scrapes
 
-            nursery.start_soon(serve_scrapes, listener, subject)
+            nursery.start_soon(serve_scrapes, listener, served)
 
     async def _restart(self, daemon: Daemon) -> Document:
         """Replies just before the restart. Raises `Refusal`."""
@@ -219,10 +220,10 @@ class Service:
                     with trying_to("prepare the dry run"):
                         hosts = memory_file("ibacm-hosts", b"")
                     on_failure.callback(os.close, hosts)
-                    outcome = await try_installed_program(self._launch, hosts)
+                    result = await try_installed_program(self._launch, hosts)
                     # In a thread: it looks up a name, and files.
                     problems = await trio.to_thread.run_sync(
-                        self._check_change, outcome, daemon.context.config, abandon_on_cancel=True
+                        self._check_change, result, daemon.context.config, abandon_on_cancel=True
                     )
                 except ServiceError as error:
                     daemon.context.report(f"not restarted: {error}")
@@ -230,18 +231,18 @@ class Service:
                 on_failure.pop_all()
         self._parsed_hosts.append(hosts)
         self._restart_due.set()
-        return {"version": outcome.version, "problems": problems + outcome.problems}
+        return {"version": result.version, "problems": problems + result.problems}
 
-    def _check_change(self, outcome: Outcome, running: Config) -> list[str]:
+    def _check_change(self, result: DryRunResult, running: Config) -> list[str]:
         """The warnings that depend on what this daemon holds. Raises `ServiceError`."""
         tcp = [sock for sock in self._sockets.clients if sock.family != socket.AF_UNIX]
         ours = {sock.getsockname()[1] for sock in [*tcp, *self._sockets.metrics]}
-        if outcome.tcp_port and outcome.tcp_port not in ours and not self._launch.under_systemd:
-            check_tcp_port("127.0.0.1", outcome.tcp_port)
+        if result.tcp_port and result.tcp_port not in ours and not self._launch.under_systemd:
+            check_tcp_port("127.0.0.1", result.tcp_port)
         problems = [f"{path} is gone, so the defaults apply" for path in self._files.gone(running)]
-        if outcome.metrics_listen and outcome.metrics_listen[1] not in ours:
+        if result.metrics_listen and result.metrics_listen[1] not in ours:
             try:
-                check_tcp_port(*outcome.metrics_listen)
+                check_tcp_port(*result.metrics_listen)
             except ServiceError as error:  # as at any start, jobs are served without metrics
                 problems.append(f"metrics_listen: {error}")
         return problems

@@ -1,19 +1,32 @@
-"""Every socket that the daemon listens on: inherited where it still fits, and otherwise opened."""
+"""The sockets that the daemon listens on, and the files under /run that lead clients to them."""
 
 from __future__ import annotations
 
 import collections
+import errno
 import logging
 import os
 import socket
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from ibacm.admin.protocol import CONTROL_SOCKET
 from ibacm.config.options import Options
 from ibacm.serve import local_service
 
 from .descriptors import Descriptors, Role, sort_unit_sockets
-from .listeners import Listeners
+from .errors import ServiceError, trying_to
+
+RUN_FOLDER = Path("/run")
+
+# `ib_acme` looks for the first of each pair, librdmacm for the second, which links to it.
+_SOCKET, _SOCKET_LINK = "ibacm-unix.sock", "ibacm.sock"
+_PORT_FILE, _PORT_LINK = "ibacm-tcp.port", "ibacm.port"
+
+_BACKLOG = 65535  # the kernel cuts it to net.core.somaxconn
+_TCP_ADDRESSES = {"unix": (), "loop": ("127.0.0.1", "::1"), "open": ("0.0.0.0", "::")}
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 
 class NodeSockets:
@@ -32,7 +45,7 @@ class NodeSockets:
             return [cleanup.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
         units, units_kernel = sort_unit_sockets(inherited.pop(Role.UNIT, []))
-        self.listeners = Listeners(cleanup, log, spare=take(Role.LISTENER))
+        self.listeners = Listeners(cleanup, log, previous=take(Role.LISTENER))
         if under_systemd:
             self.clients = self.listeners.adopt(units, options)
         else:
@@ -62,3 +75,231 @@ class NodeSockets:
 
 def _descriptors(sockets: Iterable[socket.socket | None]) -> list[int]:
     return [sock.fileno() for sock in sockets if sock]
+
+
+class Listeners:
+    """Opens sockets and publishes files, all undone by `cleanup`. Use it only under the lock."""
+
+    def __init__(
+        self,
+        cleanup: ExitStack,
+        log: logging.Logger,
+        folder: Path = RUN_FOLDER,
+        previous: Sequence[socket.socket] = (),
+    ) -> None:
+        """`previous` are the listeners for clients of the daemon that this one replaces."""
+        self._cleanup = cleanup
+        self._log = log
+        self._folder = folder
+        self._previous = list(previous)
+        self.accepted: list[int] = []  # clients that were queued at a listener that is now closed
+        self.keeps_files = False  # for a successor
+
+    def open(self, options: Options) -> list[socket.socket]:
+        """The unix socket, and TCP if `server_mode` asks for it."""
+        is_restart = bool(self._previous)
+        unix = self._reuse_unix()
+        addresses = [(host, options.server_port) for host in _TCP_ADDRESSES[options.server_mode]]
+        if not unix:
+            self._remove(_PORT_FILE, _PORT_LINK, _SOCKET, _SOCKET_LINK)
+        try:
+            tcp = self._listen_on_all(addresses, self._previous, self.accepted)
+        except ServiceError as error:
+            if not is_restart:
+                raise
+            self._log.error("%s; serving only the unix socket", error)  # or every job would die
+            tcp = []
+        unix = unix or self.listen_on_unix(_SOCKET)
+        is_linked = not options.acme_plus_kernel_only
+        has_port = bool(tcp) and self._publish_port(options.server_port)
+        if not has_port:
+            self._remove(_PORT_FILE)
+        self._link(_PORT_LINK, _PORT_FILE, has_port and is_linked)
+        self._link(_SOCKET_LINK, _SOCKET, is_linked)
+        return [unix, *tcp]
+
+    def adopt(self, inherited: Sequence[socket.socket], options: Options) -> list[socket.socket]:
+        """The sockets from systemd, whose files stay its own, and ours if it has no unix socket."""
+        if options.server_mode != "unix":
+            self._log.warning(
+                "%s is ignored under systemd; open TCP with a drop-in for ibacm.socket, "
+                "as ibacm(8) shows",
+                options.line("server_mode"),
+            )
+        if options.acme_plus_kernel_only:
+            self._log.warning(
+                "acme_plus_kernel_only is ignored under systemd; set an empty Symlinks= "
+                "in a drop-in for ibacm.socket"
+            )
+        # One that is left over would send librdmacm to a port where nobody listens.
+        self._remove(_PORT_FILE, _PORT_LINK)
+        for sock in inherited:
+            self._cleanup.enter_context(sock)
+            sock.listen(_BACKLOG)
+        unix = [sock for sock in inherited if sock.family == socket.AF_UNIX]
+        if any(map(_can_be_reached, unix)):
+            return [*inherited, *self._previous]
+        if unix:
+            self._log.warning(
+                "systemd's socket has lost its file, as when an ibacm was started by hand; "
+                "making a new one, but restart ibacm.socket when the node is next drained"
+            )
+        return [*self.open(Options()), *inherited]
+
+    def open_control(self) -> socket.socket | None:
+        """Jobs need neither this nor the metrics, so a failure is only logged."""
+        try:
+            return self.listen_on_unix(CONTROL_SOCKET, is_passed_on=False)
+        except ServiceError as error:
+            self._log.warning("no control socket: %s", error)
+            return None
+
+    def open_metrics(
+        self, options: Options, previous: Sequence[socket.socket] = ()
+    ) -> list[socket.socket]:
+        """One for each address that the host in `metrics_listen` has."""
+        addresses = []
+        try:
+            if options.metrics_listen:
+                host, port = options.metrics_listen
+                with trying_to(f"look up {host}"):
+                    found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+                addresses = list(dict.fromkeys((str(each[4][0]), port) for each in found))
+        except ServiceError as error:
+            self._log.warning("metrics_listen: %s", error)
+        try:
+            return self._listen_on_all(addresses, previous)
+        except ServiceError as error:
+            self._log.warning("metrics_listen: %s", error)
+            return []
+
+    def listen_on_unix(self, name: str, is_passed_on: bool = True) -> socket.socket:
+        """A socket that anyone may connect to, in place of whatever had its name."""
+        path = self._folder / name
+        self._remove(name)
+        with trying_to(f"listen on {path}"):
+            sock = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            sock.bind(str(path))
+            self._remove_at_exit(path, is_passed_on)
+            path.chmod(0o777)
+            sock.listen(_BACKLOG)
+        return sock
+
+    def _reuse_unix(self) -> socket.socket | None:
+        for sock in self._previous:
+            if sock.family == socket.AF_UNIX and _can_be_reached(sock):
+                self._previous.remove(sock)
+                self._remove_at_exit(self._folder / _SOCKET)
+                sock.listen(_BACKLOG)  # so that its peers see our PID
+                return sock
+        return None
+
+    def _listen_on_all(
+        self,
+        addresses: Sequence[tuple[str, int]],
+        previous: Sequence[socket.socket],
+        queued: list[int] | None = None,
+    ) -> list[socket.socket]:
+        """Reuses `previous` listeners that fit. Closes the others, with their clients `queued`."""
+        kept = {}
+        for sock in previous:
+            if (address := sock.getsockname()[:2]) in addresses:
+                kept[address] = sock
+            else:
+                _close_listener(sock, queued)
+        try:
+            for address in addresses:
+                if address not in kept and (opened := self._listen_on_tcp(*address)):
+                    kept[address] = opened
+        except ServiceError:
+            for sock in kept.values():
+                _close_listener(sock, queued)
+            raise
+        return list(kept.values())
+
+    def _listen_on_tcp(self, host: str, port: int) -> socket.socket | None:
+        ipv6 = ":" in host
+        with trying_to(f"listen on TCP port {port} of {host}"):
+            try:
+                family = socket.AF_INET6 if ipv6 else socket.AF_INET
+                sock = self._cleanup.enter_context(socket.socket(family))
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if ipv6:
+                    sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                sock.bind((host, port))
+            except OSError as error:
+                if not (ipv6 and error.errno in _NO_IPV6):
+                    raise
+                self._log.info("not listening on %s, since IPv6 is off", host)
+                return None
+            sock.listen(_BACKLOG)
+        return sock
+
+    def _publish_port(self, port: int) -> bool:
+        path = self._folder / _PORT_FILE
+        fresh = path.with_suffix(".new")
+        try:
+            fresh.unlink(missing_ok=True)
+            with fresh.open("x") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(f"{port}\n")
+            fresh.replace(path)
+        except OSError as error:
+            # Local clients still find the unix socket.
+            self._remove(fresh.name)
+            self._log.warning("cannot write %s: %s", path, error.strerror)
+            return False
+        self._remove_at_exit(path)
+        return True
+
+    def _link(self, name: str, target: str, is_wanted: bool) -> None:
+        path = self._folder / name
+        with trying_to(f"make the link {path}"):
+            # librdmacm looks only once, so a link that is right is never gone for a moment.
+            if not (is_wanted and path.is_symlink() and os.readlink(path) == target):
+                self._remove(name)
+                if is_wanted:
+                    path.symlink_to(target)
+            if is_wanted:
+                self._remove_at_exit(path)
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            with trying_to(f"remove the left-over {self._folder / name}"):
+                (self._folder / name).unlink(missing_ok=True)
+
+    def _remove_at_exit(self, path: Path, is_passed_on: bool = True) -> None:
+        ours = path.lstat()
+
+        def remove() -> None:
+            if is_passed_on and self.keeps_files:
+                return
+            # ibacm.socket may have been started since, and have put its own there.
+            with suppress(OSError):
+                if os.path.samestat(ours, path.lstat()):
+                    path.unlink()
+
+        self._cleanup.callback(remove)
+
+
+def check_tcp_port(host: str, port: int) -> None:
+    """Raises `ServiceError` if the port is taken, or the host is not this one."""
+    with trying_to(f"listen on TCP port {port} of {host}"):
+        family, *_, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+
+
+def _close_listener(listener: socket.socket, queued: list[int] | None) -> None:
+    with listener, suppress(OSError):
+        listener.setblocking(False)
+        with suppress(BlockingIOError):
+            while queued is not None:
+                queued.append(listener.accept()[0].detach())
+        listener.shutdown(socket.SHUT_RDWR)  # frees the port even while systemd holds a copy
+
+
+def _can_be_reached(listener: socket.socket) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(listener.getsockname()) not in (errno.ENOENT, errno.ECONNREFUSED)

@@ -37,13 +37,13 @@ class Node:
         self.site = site
         self.store = {}
 
-    async def start(self, content=None, parcel=None):
+    async def start(self, content=None, packed=None):
         log = self.site.host1.log
         await self.site.host1.stop()
         await self.site.host1.start()
         self.journal = Journal(None if content is None else memory_file("journal", content), log)
         stored = [os.dup(fd) for fd in self.stored()]
-        others = list(unpack(parcel)) if parcel else []
+        others = list(unpack(packed)) if packed else []
         self.handover = Handover(self.journal, log, stored, others, self._store)
         self.server = self.site.host1.daemon.server
         await self.site.cluster.nursery.start(self.server.run, [self.site.listener], self.handover)
@@ -64,19 +64,21 @@ class Node:
 
     async def restart(self):
         self.server.hand_over()
-        await self._replace(content_of(self.journal.fd), self.handover.parcel(with_stored=False))
+        await self._replace(
+            content_of(self.journal.fd), self.handover.pack_clients(with_stored=False)
+        )
 
     async def crash(self, content=None):
         """The next process gets the journal as it is now, and only what is in the store."""
         content = content_of(self.journal.fd) if content is None else content
         self.server.hand_over()
-        os.close(self.handover.parcel(with_stored=False))
+        os.close(self.handover.pack_clients(with_stored=False))
         await self._replace(content, None)
 
-    async def _replace(self, content, parcel):
+    async def _replace(self, content, packed):
         await settle()
         self.close_process()
-        await self.start(content, parcel)
+        await self.start(content, packed)
 
     def close_process(self):
         for fd in self.journal.fd, *self.handover._stored:
@@ -96,7 +98,7 @@ async def open_node():
         await node.start()
         yield node
         node.server.hand_over()
-        os.close(node.handover.parcel(with_stored=False))
+        os.close(node.handover.pack_clients(with_stored=False))
         node.close_process()
         for fd in node.store.values():
             os.close(fd)
@@ -239,7 +241,7 @@ async def test_the_kernels_requests_are_passed_on(autojump_clock, node):
         assert list(node.handover.kernel_requests(sock).values()) == [b"request"]
 
 
-def test_a_parcel_holds_more_than_one_message_can():
+def test_one_descriptor_holds_more_than_one_message_can():
     pairs = [socket.socketpair() for _ in range(260)]
     inodes = [os.fstat(ours.fileno()).st_ino for ours, _ in pairs]
     received = list(unpack(pack([ours.detach() for ours, _ in pairs])))

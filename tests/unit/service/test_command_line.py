@@ -10,8 +10,8 @@ import pytest
 
 import ibacm
 from ibacm.cli import main
+from ibacm.config.files import ConfigFiles
 from ibacm.config.lines import ConfigError
-from ibacm.service.config_files import ConfigFiles
 
 
 @pytest.mark.parametrize(

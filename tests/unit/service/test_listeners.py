@@ -13,7 +13,8 @@ import pytest
 from ibacm.config.options import Options
 from ibacm.service import descriptors, systemd
 from ibacm.service.errors import ServiceError
-from ibacm.service.listeners import Listeners, refuse_if_served
+from ibacm.service.lock import refuse_if_served
+from ibacm.service.sockets import Listeners
 
 LOG = logging.getLogger("test")
 

@@ -8,7 +8,7 @@ import pytest
 
 from ibacm.config.lines import Problem
 from ibacm.config.options import Options
-from ibacm.service import log_writer
+from ibacm.service import logs
 from ibacm.service.logs import NOTICE, DaemonLog
 from tests.waiting import wait_for
 
@@ -16,7 +16,7 @@ from tests.waiting import wait_for
 @pytest.fixture(autouse=True)
 def patient_close(monkeypatch):
     """So that an overloaded machine still writes every line, and other tests keep their logger."""
-    monkeypatch.setattr(log_writer, "_CLOSE_SECONDS", 30)
+    monkeypatch.setattr(logs, "_CLOSE_SECONDS", 30)
     yield
     logging.getLogger("ibacm").propagate = True
     logging.getLogger("ibacm").setLevel(logging.NOTSET)
@@ -141,10 +141,10 @@ def test_a_line_that_the_disk_cut_does_not_swallow_the_next(file, monkeypatch):
 
 
 def test_a_stuck_pipe_blocks_neither_logging_nor_the_exit(file, monkeypatch):
-    monkeypatch.setattr(log_writer, "_CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr(logs, "_CLOSE_SECONDS", 0.01)
     os.mkfifo(file)
     reader = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
-    total = 2 * log_writer.MAX_WAITING_LINES
+    total = 2 * logs.MAX_WAITING_LINES
     with open_log(file) as log:
         log.report(Problem("f", line, "x" * 50) for line in range(total))
     os.set_blocking(reader, True)

@@ -1,22 +1,31 @@
-"""Before a restart: run the installed program with --dry-run, and hear whether it could serve."""
+"""--dry-run, with which a daemon checks before a restart that the installed program can serve."""
 
 from __future__ import annotations
 
+import importlib
 import json
+import logging
 import marshal
 import os
+import socket
 import subprocess
 from contextlib import suppress
 
 import attrs
 import trio
 
-from ibacm.config.load import Config
+from ibacm import __version__
+from ibacm.config.files import ConfigFiles, KnownHosts
+from ibacm.config.lines import ConfigError
+from ibacm.config.load import Config, obstacle_to_writing
+from ibacm.daemon import Daemon
+from ibacm.fabric.interface import Fabric, FabricError
+from ibacm.fabric.verbs import fabric_for
+from ibacm.kernel.host import open_linux_host
 
-from .config_files import KnownHosts
 from .descriptors import read_and_close
 from .errors import ServiceError, trying_to
-from .launch import Launch
+from .process import Launch
 
 _HOSTS_FD = "IBACM_HOSTS_FD"
 _TIMEOUT = 60
@@ -24,7 +33,7 @@ _LONGEST_REASON = 500
 
 
 @attrs.frozen
-class Outcome:
+class DryRunResult:
     """What --dry-run prints, as JSON. Other releases read it, so keys may only be added."""
 
     version: str
@@ -33,23 +42,52 @@ class Outcome:
     metrics_listen: tuple[str, int] | None
 
 
-def leave_hosts(config: Config) -> None:
-    """In a dry run. A large hosts file takes as long as all the imports, while clients wait."""
+def dry_run(launch: Launch) -> str:
+    """All of a start that can be done beside a running daemon. Raises `ServiceError`."""
+
+    async def build_daemon(fabric: Fabric) -> None:
+        log = logging.Logger("dry run", logging.CRITICAL)
+        async with open_linux_host(log) as host:
+            Daemon(config, fabric, host, log, socket.gethostname())
+
+    try:
+        config = ConfigFiles(launch.options_path, launch.address_path).load(strict=True)
+    except ConfigError as error:
+        raise ServiceError(str(error)) from error
+    options = config.options
+    if obstacle := obstacle_to_writing(options, "lock_file"):
+        raise ServiceError(obstacle)
+    if options.metrics_listen:
+        importlib.import_module("ibacm.admin.scrapes")
+    try:
+        trio.run(build_daemon, fabric_for(options.addr_prot))
+    except FabricError as error:
+        raise ServiceError(str(error)) from error
+    _save_hosts(config)
+    port = None if options.server_mode == "unix" else options.server_port
+    result = DryRunResult(
+        __version__, list(map(str, config.problems)), port, options.metrics_listen
+    )
+    return json.dumps(attrs.asdict(result))
+
+
+def _save_hosts(config: Config) -> None:
+    """Leave the parsed hosts file for the restart, where clients would wait for its parsing."""
     path, fd = config.options.addr_data_file, os.environ.get(_HOSTS_FD, "")
     if fd.isdecimal() and not any(problem.file == path for problem in config.problems):
         with open(int(fd), "wb") as file:
             marshal.dump({path: config.hosts}, file)
 
 
-def take_hosts(descriptors: list[int]) -> KnownHosts:
-    """What this same program left a moment ago, if it is whole."""
+def load_saved_hosts(descriptors: list[int]) -> KnownHosts:
+    """The hosts that the dry run saved, or none if they are incomplete."""
     for fd in descriptors:
         with suppress(EOFError, TypeError, ValueError):
             return dict(marshal.loads(read_and_close(fd)))
     return {}
 
 
-async def try_installed_program(launch: Launch, hosts_fd: int) -> Outcome:
+async def try_installed_program(launch: Launch, hosts_fd: int) -> DryRunResult:
     """Raises `ServiceError` with the reason why it would not start."""
     command = launch.command("--dry-run")
     # Not in a thread, as trio would: until its exec the child has a copy of every client's
@@ -79,6 +117,6 @@ async def try_installed_program(launch: Launch, hosts_fd: int) -> Outcome:
         raise ServiceError(f"{command[0]} would not start: {reason}")
     try:
         said = json.loads(output.splitlines()[-1])
-        return Outcome(*(said[field.name] for field in attrs.fields(Outcome)))
+        return DryRunResult(*(said[field.name] for field in attrs.fields(DryRunResult)))
     except (LookupError, TypeError, ValueError):
         raise ServiceError(f"{command[0]} is not an ibacm that can take over clients") from None

@@ -6,8 +6,8 @@ import os
 
 import attrs
 
-from ibacm.config.load import Config, load_config, obstacle_to_writing
-from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
+from .load import Config, load_config, obstacle_to_writing
+from .options import ADDRESS_FILE, OPTIONS_FILE
 
 KnownHosts = dict[str, dict[bytes, bytes]]  # `Config.hosts`, by the path of its file
 
