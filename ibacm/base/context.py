@@ -9,6 +9,7 @@ from random import Random
 from ..config.load import Config
 from ..config.options import Options
 from .counters import Counters, Statistics
+from .events import Events
 from .host import Host
 from .limits import Limits, Quota
 
@@ -23,6 +24,7 @@ class Context:
         self.limits = limits
         self.random = random
         self.first_lids: dict[bytes, int] = {}  # by port GUID; they outlive a driver's reload
+        self.events = Events(log)
         self.totals = Counters()
         self.statistics = Statistics()
         self.local_lookups = Quota(limits.lookups)
