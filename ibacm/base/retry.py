@@ -29,6 +29,9 @@ _SHORT_QUEUE = 256
 _LONGEST_IN_QUEUE = 20.0
 # The queue's pace is the mean over so many queries: enough to even out a pause of the daemon.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 2048
+# The pace says little while the window still widens. After a loss it regains its width in this
+# time, even with an SA that is 20 ms away.
+_STEADY_AFTER = 0.3
 _STEPS_IN_A_ROW = 32  # before other tasks get their turn
 
 
@@ -76,6 +79,8 @@ class Retrier(abc.ABC, Generic[Q]):
         self._order = itertools.count()
         self._by_tid: dict[int, Q] = {}
         self._left_queue_at: collections.deque[float] = collections.deque(maxlen=_MOST_SAMPLES)
+        self._widest = 0  # the greatest depth since the queue formed
+        self._widened_at = -math.inf
         self._shed_at = -math.inf
         self._wake = Signal()
 
@@ -189,8 +194,9 @@ class Retrier(abc.ABC, Generic[Q]):
         return self._queue.pop()
 
     async def _try(self, query: Q, now: float) -> None:
-        if not self._queue:
+        if not self._queue or self._depth > self._widest:
             self._left_queue_at.clear()
+            self._widest, self._widened_at = self._depth if self._queue else 0, now
         elif not query.tries:
             self._left_queue_at.append(now)
         self._slots.add(query)
@@ -235,8 +241,10 @@ class Retrier(abc.ABC, Generic[Q]):
     def _shed_backlog(self, now: float) -> bool:
         """Refuse the oldest query if the queue, at its present pace, outlasts all tries of one."""
         times, excess = self._left_queue_at, []
-        if len(self._queue) > _SHORT_QUEUE and len(times) >= _FEWEST_SAMPLES:
-            pace = max((times[-1] - times[0]) / (len(times) - 1), 1e-9)
+        is_steady = len(times) >= _FEWEST_SAMPLES and now >= self._widened_at + _STEADY_AFTER
+        if len(self._queue) > _SHORT_QUEUE and is_steady:
+            # Up to a window of queries leave together, and the last window may have only begun.
+            pace = max((times[-1] - times[0]) / (len(times) + self._depth - 2), 1e-9)
             excess = self._queue.oldest_past(max(_SHORT_QUEUE, self._total_seconds / pace))
         if excess:
             self._shed_at = now

@@ -99,9 +99,11 @@ class Timers:
         while True:
             while not self._running:
                 await self._added.wait()
-            ends, on_end = self._running.popleft()
-            await trio.sleep_until(ends)
-            on_end()
+            await trio.sleep_until(self._running[0][0])
+            # All at once: in a busy daemon, each round of trio's loop takes milliseconds.
+            now = trio.current_time()
+            while self._running and self._running[0][0] <= now:
+                self._running.popleft()[1]()
 
 
 class RequestQueue(Generic[T]):
