@@ -29,7 +29,7 @@ from ..mad.sa import (
     path_mask,
 )
 from .channel import TID_MASK, SaChannel
-from .window import Window
+from .window import LEAST_SLOT_SECONDS, Window
 
 _MOST_BUSY_REPLIES = 50
 _MOST_EARLY_RETRIES = 3
@@ -37,6 +37,9 @@ _JUST_BEFORE = 0.002
 # Fewer tries than this can go unanswered in a row by mere loss.
 _TRIES_TO_A_DEAD_SA = 8
 _SILENCE_HOLDS = 300.0  # after that, an SA that nobody has asked again may well be back
+# A healthy SM may drop these, as NVIDIA's does with sa_enhanced_trust_model. Tables may be dropped
+# too, but they have a channel of their own.
+_OPTIONAL = frozenset([Attribute.LINK_RECORD, Attribute.SWITCH_INFO_RECORD])
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -46,9 +49,15 @@ class SaQuery(Query):
     mask: int = 0
     record: bytes = b""
     counters: Counters | None = None
+    first_sent_at: float = 0.0  # of the try that has `tids[0]`
     busy_replies: int = 0
     early_retries: int = 0
     send_error: str = ""
+
+    @property
+    def is_optional(self) -> bool:
+        """True if the lack of an answer says nothing about the SA's health or load."""
+        return self.attribute in _OPTIONAL
 
 
 def is_denial(outcome: Outcome) -> bool:
@@ -79,6 +88,11 @@ class SaClient(Retrier[SaQuery]):
         now = trio.current_time()
         return self._silent_since + self._try_seconds / 2 < now < self._last_sent + _SILENCE_HOLDS
 
+    @property
+    def _is_asking(self) -> bool:
+        """True if a query is open that a healthy SA would answer."""
+        return not all(query.is_optional for query in self._open)
+
     def query_path(self, path: PathRecord, counters: Counters, *, can_wait: bool) -> SaQuery:
         query = SaQuery(Method.GET, Attribute.PATH_RECORD, path_mask(path), bytes(path), counters)
         return self.submit(query, can_wait=can_wait)
@@ -93,11 +107,11 @@ class SaClient(Retrier[SaQuery]):
 
     def probe(self, since: float) -> None:
         """Make `is_silent` current, unless the SA has answered since then or is being asked."""
-        if self.last_answer <= since and not self._open:
+        if self.last_answer <= since and not self._is_asking:
             self.submit(SaQuery(Method.GET, Attribute.CLASS_PORT_INFO))
 
     def submit(self, query: SaQuery, *, urgent: bool = False, can_wait: bool = False) -> SaQuery:
-        if not self._open:
+        if not self._is_asking:
             self._unanswered = 0
             self.window.start_over_if_idle()
         return super().submit(query, urgent=urgent, can_wait=can_wait)
@@ -127,8 +141,10 @@ class SaClient(Retrier[SaQuery]):
             self._busy_pauses = back_off(self._context.random, 0.01, 1)
         self.last_answer, self._unanswered = now, 0
         self.answer_time = time.time()
-        # After a retry we cannot tell how long the SA took, and a join is other work than a path.
-        seconds = now - query.sent_at if is_path and query.tries == 1 else None
+        # The first try is timed even if it was repeated, or every query to an SA that takes longer
+        # than a slot would be sent twice. A join is other work than a path.
+        is_timed = is_path and mad.tid & TID_MASK == query.tids[0]
+        seconds = now - query.first_sent_at if is_timed else None
         self.window.note_reply(seconds, has_backlog=bool(self._queue))
         self.finish(query, _outcome_of(mad, query.tries))
         return True
@@ -137,7 +153,8 @@ class SaClient(Retrier[SaQuery]):
         query.busy_replies += 1
         self._last_busy = now
         self._context.statistics.sa_busy += 1
-        self.window.note_trouble(query.sent_at, silent=False)
+        if not query.is_optional:
+            self.window.note_trouble(query.sent_at, silent=False)
         if query.busy_replies >= _MOST_BUSY_REPLIES:
             self._time_out(query)
         else:
@@ -152,10 +169,23 @@ class SaClient(Retrier[SaQuery]):
         return self._context.options.timeout / 1000
 
     async def _send(self, query: SaQuery) -> None:
-        query.slot_ends = query.sent_at + self.window.slot_seconds(self._try_seconds)
         # Each try has its own ID, since the kernel's MAD layer refuses one that is in flight.
         tid = next(self._tids) & TID_MASK
+        if not query.tids:
+            query.first_sent_at = query.sent_at
         self._add_tid(query, tid)
+        if query.is_optional:
+            query.slot_ends = min(query.slot_ends, query.sent_at + LEAST_SLOT_SECONDS)
+        else:
+            query.slot_ends = query.sent_at + self.window.slot_seconds(self._try_seconds)
+            self._count_try(query)
+        mad = SaMad(query.method, query.attribute, tid, query.mask, query.record)
+        try:
+            await self._channel.send(SA_MAD.encode(mad))
+        except FabricError as error:
+            query.send_error = str(error)
+
+    def _count_try(self, query: SaQuery) -> None:
         if query.tries > 1:
             self._context.statistics.retries[Stage.ROUTE] += 1
             self.went_unanswered.set()
@@ -163,13 +193,10 @@ class SaClient(Retrier[SaQuery]):
             query.counters.count(Count.ROUTE_QUERY)
         self._unanswered += 1
         self._silent_since, self._last_sent = min(self._silent_since, query.sent_at), query.sent_at
-        mad = SaMad(query.method, query.attribute, tid, query.mask, query.record)
-        try:
-            await self._channel.send(SA_MAD.encode(mad))
-        except FabricError as error:
-            query.send_error = str(error)
 
     def _lose_slot(self, query: SaQuery) -> None:
+        if query.is_optional:
+            return
         self.window.note_trouble(query.sent_at, silent=True)
         # An SA that answers other queries has lost this one, so there is no reply to wait for.
         is_lost = self.last_answer >= query.sent_at - _JUST_BEFORE
@@ -192,10 +219,11 @@ class SaClient(Retrier[SaQuery]):
             reason = "the SA stays busy, so it is probably overloaded"
         else:
             reason = "no reply, so the subnet manager is probably down or overloaded"
-        self._context.statistics.timeouts[Stage.ROUTE] += 1
-        self.timeout_time = time.time()
-        self.timed_out.set()
-        self.went_unanswered.set()
+        if not query.is_optional:
+            self._context.statistics.timeouts[Stage.ROUTE] += 1
+            self.timeout_time = time.time()
+            self.timed_out.set()
+            self.went_unanswered.set()
         self.finish(query, Outcome(Status.ETIMEDOUT, b"", query.tries, reason, is_answer=False))
 
 

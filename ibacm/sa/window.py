@@ -10,7 +10,7 @@ from ..base.context import Context
 
 WIDEST = 64
 _SLACK = 0.005  # scheduling noise, which says nothing about the SA's load
-_LEAST_SLOT_SECONDS = 0.1
+LEAST_SLOT_SECONDS = 0.1
 _MEMORY = 10.0
 
 
@@ -43,7 +43,7 @@ class Window:
         """How long an unanswered query keeps its slot, so that a lost one stalls nobody."""
         if self._context.options.sa_depth:
             return timeout
-        return min(timeout, max(_LEAST_SLOT_SECONDS, 4 * self._usual) * (1 << self._silences))
+        return min(timeout, max(LEAST_SLOT_SECONDS, 4 * self._usual) * (1 << self._silences))
 
     def start_over_if_idle(self) -> None:
         if trio.current_time() - self._timed_at > _MEMORY and not self._silences:
