@@ -12,6 +12,7 @@ from .counters import Counters, Statistics
 from .events import Events
 from .host import Host
 from .limits import Limits, Quota
+from .usage import Usage
 
 
 class Context:
@@ -27,6 +28,7 @@ class Context:
         self.events = Events(log)
         self.totals = Counters()
         self.statistics = Statistics()
+        self.usage = Usage()
         self.local_lookups = Quota(limits.lookups)
         self.remote_lookups = Quota(limits.remote_lookups)
         self.peer_lookups = Quota(limits.peer_lookups)
@@ -35,6 +37,11 @@ class Context:
     def options(self) -> Options:
         """Read it at each use: a reload replaces it."""
         return self.config.options
+
+    @property
+    def wants_every_request(self) -> bool:
+        """Whether no hit loop may answer, because each request is to be declined or logged."""
+        return self.options.observe or self.options.log_level >= 2
 
     def report(self, message: str) -> None:
         """Log a failure, and keep it for `acme status`. Each calling line is a kind of message."""

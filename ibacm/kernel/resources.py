@@ -14,6 +14,7 @@ import attrs
 from . import netlink
 from .netlink import unsigned
 from .nldev import Attribute, Command, Device
+from .socket_owner import process_name
 
 _AF_IB = 27
 # Where each kind of socket address keeps its address and its port.
@@ -102,15 +103,6 @@ def _socket_address(value: bytes) -> SocketAddress | None:
         family, host, port = _SOCKET_ADDRESSES[unsigned(value[:2])]
         return SocketAddress(inet_ntop(family, value[host]), int.from_bytes(value[port], "big"))
     except (KeyError, ValueError):
-        return None
-
-
-def process_name(pid: int) -> str | None:
-    """None if the process has exited, or is hidden from us."""
-    try:
-        with open(f"/proc/{pid}/comm", "rb") as file:
-            return netlink.string(file.read().removesuffix(b"\n"))
-    except OSError:
         return None
 
 

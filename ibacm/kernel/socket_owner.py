@@ -1,13 +1,20 @@
-"""The user behind a TCP connection from this node, as sock_diag(7) tells it."""
+"""The user and the process behind a connection from this node."""
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
+import os
 import socket
+import struct
+import time
+from typing import NamedTuple
 
 from construct import Bytes, Int8ub, Int16ub, Int32un, Padding, Struct
 
 from . import netlink
+
+CREDENTIALS = struct.Struct("iII")  # struct ucred, from SO_PEERCRED: PID, user, group
 
 _SOCK_DIAG, _BY_FAMILY = 4, 20  # the netlink protocol, and its request
 _ANY = 0xFFFFFFFF
@@ -25,7 +32,23 @@ _REQUEST = Struct(  # inet_diag_req_v2
 _REPLY = Struct(Padding(64), "user" / Int32un, "inode" / Int32un)  # inet_diag_msg
 
 
+class TcpPeer(NamedTuple):
+    """The socket at the other end, as sock_diag(7) tells it."""
+
+    uid: int
+    inode: int
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith(("127.", "::ffff:127.")) or host == "::1"
+
+
 def tcp_peer_user(sock: socket.socket) -> int | None:
+    peer = tcp_peer(sock)
+    return peer.uid if peer else None
+
+
+def tcp_peer(sock: socket.socket) -> TcpPeer | None:
     """None if the peer is on another machine or has gone, or if the kernel does not say."""
     try:
         ends = sock.getpeername(), sock.getsockname()
@@ -48,4 +71,28 @@ def tcp_peer_user(sock: socket.socket) -> int | None:
     except OSError:
         return None
     # A socket that its process has closed has no inode, and reads as root's.
-    return int(reply.user) if reply.inode else None
+    return TcpPeer(reply.user, reply.inode) if reply.inode else None
+
+
+def process_with_socket(peer: TcpPeer, cpu_seconds: float) -> int | None:
+    """None if it is hidden from us, or is not found in that time. New processes are tried first."""
+    link, deadline = f"socket:[{peer.inode}]", time.thread_time() + cpu_seconds
+    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))), reverse=True):
+        with contextlib.suppress(OSError):  # the process has exited, or is hidden
+            is_candidate = os.stat(f"/proc/{pid}").st_uid == peer.uid
+            for fd in os.listdir(f"/proc/{pid}/fd") if is_candidate else ():
+                with contextlib.suppress(OSError):  # the descriptor has been closed
+                    if os.readlink(f"/proc/{pid}/fd/{fd}") == link:
+                        return pid
+                if time.thread_time() > deadline:
+                    return None
+    return None
+
+
+def process_name(pid: int) -> str | None:
+    """None if the process has exited, or is hidden from us."""
+    try:
+        with open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
+            return netlink.string(file.read().removesuffix(b"\n"))
+    except OSError:
+        return None

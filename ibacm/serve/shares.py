@@ -5,14 +5,11 @@ from __future__ import annotations
 import collections
 import os
 import socket
-import struct
 
-from ..kernel.socket_owner import tcp_peer_user
+from ..kernel.socket_owner import CREDENTIALS, tcp_peer_user
 from .connection import Client, as_socket
 
 UNKNOWN = -1  # stands for every user that cannot be told, as on another machine
-
-_CREDENTIALS = struct.Struct("iII")  # struct ucred: PID, user, group
 
 
 class Shares:
@@ -53,8 +50,8 @@ class Shares:
 
 def credentials(sock: socket.socket) -> tuple[int, int]:
     """The process and the user at the other end of a unix socket."""
-    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, user, _ = _CREDENTIALS.unpack(packed)
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+    pid, user, _ = CREDENTIALS.unpack(packed)
     return pid, user
 
 
