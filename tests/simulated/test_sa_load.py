@@ -31,7 +31,8 @@ async def test_a_burst_that_cannot_finish_is_cut_to_what_the_widest_window_sends
     requests = [await each for each in [host1.ask(lid) for lid in range(100, 6100)]]
     refused = [each for each in requests if each.status == Status.ENOMEM]
     assert len(requests) - len(refused) > 0.9 * 64 * 6 / 0.09
-    assert sum(each.seconds < 2 for each in refused) > 0.7 * len(refused)
+    assert min(each.seconds for each in refused) < 1.5
+    assert max(each.seconds for each in requests) < 6.2
 
 
 async def test_an_sa_that_takes_longer_than_a_slot_is_not_asked_twice(autojump_clock, cluster):
