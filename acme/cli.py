@@ -21,6 +21,7 @@ class Subcommand(NamedTuple):
 
 SUBCOMMANDS = {
     "status": Subcommand("commands.status", "show what the daemon serves, and how well"),
+    "usage": Subcommand("commands.usage", "show who asks for paths, and what that saves"),
     "doctor": Subcommand("doctor.main", "find what is wrong with a node, a path or a fleet"),
     "cache": Subcommand("commands.cache", "show, empty or fill the cache"),
     "hosts": Subcommand("commands.hosts", "print a hosts file for the whole subnet"),

@@ -38,6 +38,7 @@ class Command(enum.Enum):
     RESTART = "restart"
     FETCH = "fetch"
     ADAPTERS = "adapters"
+    USAGE = "usage"
 
 
 class Code(enum.Enum):

@@ -9,7 +9,6 @@ import math
 import os
 import re
 import socket
-import struct
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -19,6 +18,7 @@ import trio
 from ..config.lines import ConfigError
 from ..fabric.interface import FabricError
 from ..sa.tables import TableError
+from ..serve.shares import credentials
 from ..topology.port import Port
 from .adapters import fetch_adapters
 from .connections import AdminConnection, Handler, Limiter, serve_connections
@@ -26,18 +26,16 @@ from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
 from .schema import FetchedTable, to_json
 from .status import ServedDaemon, hello, identify, report_status
+from .usage import report_usage
 
 # Administrators have no such limit, since a reload takes as long as its files do.
 CONNECTION_TIMEOUT = 120.0
 
-_FOR_ANYONE = Command.HELLO, Command.STATUS, Command.LIST
-_CREDENTIALS = struct.Struct("iII")  # struct ucred: PID, user, group
+_FOR_ANYONE = Command.HELLO, Command.STATUS, Command.LIST, Command.USAGE
 
 
 def user_of(sock: socket.socket) -> int:
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    user: int = _CREDENTIALS.unpack(credentials)[1]
-    return user
+    return credentials(sock)[1]
 
 
 async def serve_control(
@@ -50,15 +48,16 @@ async def serve_control(
     def classify(sock: socket.socket, _: object) -> tuple[Limiter, int, Handler]:
         user = user_of(sock)
         is_admin = user in (0, os.geteuid())
-        handler = functools.partial(_serve, daemons, is_admin)
+        handler = functools.partial(_serve, daemons, None if is_admin else user)
         return administrators if is_admin else others, user, handler
 
     await serve_connections(listener, classify, log)
 
 
 async def _serve(
-    daemons: Mapping[str, ServedDaemon], is_admin: bool, connection: AdminConnection
+    daemons: Mapping[str, ServedDaemon], ordinary_user: int | None, connection: AdminConnection
 ) -> None:
+    is_admin = ordinary_user is None
     with trio.move_on_after(math.inf if is_admin else CONNECTION_TIMEOUT):
         try:
             request = await _receive(connection)
@@ -68,7 +67,8 @@ async def _serve(
                 raise Refusal(
                     Code.NOT_PERMITTED, "only root and the daemon's own user may do that; try sudo"
                 )
-            reply: Document = {"result": await _execute(request, daemons[request.host], connection)}
+            result = await _execute(request, daemons[request.host], ordinary_user, connection)
+            reply: Document = {"result": result}
         except Refusal as refusal:
             reply = {"error": refusal.code.value, "message": str(refusal)}
         await _send(connection, reply)
@@ -85,11 +85,16 @@ async def _send(connection: AdminConnection, document: Document) -> None:
     await connection.send(json.dumps(document, separators=(",", ":")).encode() + b"\n")
 
 
-async def _execute(request: Request, daemon: ServedDaemon, connection: AdminConnection) -> Document:
+async def _execute(
+    request: Request, daemon: ServedDaemon, ordinary_user: int | None, connection: AdminConnection
+) -> Document:
     if request.command is Command.HELLO:
         return to_json(hello(daemon))
     if request.command is Command.STATUS:
         return to_json(await report_status(daemon, connection.take_turn))
+    if request.command is Command.USAGE:
+        context = daemon.resolver.context
+        return to_json(report_usage(context.usage, context.options.observe, ordinary_user))
     if request.command is Command.LIST:
         return await _list(daemon, Selection(request.addresses), connection)
     if request.command in (Command.FLUSH, Command.DROP):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import array
 import collections
 import enum
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -76,7 +77,10 @@ class Tally:
     audits_differed: int = 0
 
     def __add__(self, other: Tally) -> Tally:
-        return Tally(*map(sum, zip(attrs.astuple(self), attrs.astuple(other))))
+        return Tally(*map(sum, zip(_counts_of(self), _counts_of(other))))
+
+
+_counts_of = operator.attrgetter(*attrs.fields_dict(Tally))  # much faster than `attrs.astuple`
 
 
 class Usage:
@@ -124,16 +128,19 @@ class Usage:
         """The callers that have asked for a path."""
         for identity, tally, hits in zip(self.identities, self.tallies, self.hits):
             if hits or tally.requests:
-                row = attrs.evolve(
-                    tally,
-                    requests=tally.requests + hits,
-                    cached=tally.cached + hits,
-                    queries_saved=tally.queries_saved + hits,
-                )
+                row = tally + Tally(requests=hits, cached=hits, queries_saved=hits)
                 # A probe makes no connection, and another machine cannot use this port's paths.
                 if identity.kind in (Kind.ACME, Kind.REMOTE):
                     row.queries_saved = 0
                 yield identity, row
+
+    def totals(self) -> dict[str, Tally]:
+        """By kind. The kernel's repeats are left out, since they are counted for the programs."""
+        totals = {kind.value: Tally() for kind in Kind}
+        for identity, tally in self.rows():
+            if identity != KERNEL_REPEAT:
+                totals[identity.kind.value] += tally
+        return totals
 
     def dump(self) -> dict[str, Any]:
         rows = [[*identity, attrs.asdict(tally)] for identity, tally in self.rows()]
@@ -153,6 +160,11 @@ class Usage:
         self.identities.append(identity)
         self.tallies.append(Tally())
         return slot
+
+
+def of_this_node(totals: Mapping[str, Tally]) -> Tally:
+    """The sum for the callers that make connections from this node."""
+    return totals.get(Kind.PROGRAM, Tally()) + totals.get(Kind.KERNEL, Tally())
 
 
 def is_rdma_cm(service_id: int) -> bool:
