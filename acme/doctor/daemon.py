@@ -54,7 +54,7 @@ def check_daemon(node: LocalNode) -> Finding:
     )
 
 
-def check_clients(node: LocalNode) -> Finding:
+async def check_clients(node: LocalNode) -> Finding:
     status, limits = node.running, node.running.client_limits
     if limits:
         limit = f"{limits.open_files:,} open files allow the daemon {limits.clients:,} clients"
@@ -66,7 +66,7 @@ def check_clients(node: LocalNode) -> Finding:
             )
         if status.clients >= limits.clients:
             raise Broken(f"{limit}, and all are taken", _RAISE_LIMIT)
-    if error := node.as_client.node.error:
+    if error := (await node.as_client()).error:
         raise Broken(
             f"the daemon runs, with {status.clients:,} clients, but new ones cannot reach it:"
             f" {reason_for(error)}",
@@ -117,7 +117,7 @@ def _port_in(path: Path) -> int:
     return 0
 
 
-def check_source(node: LocalNode) -> Finding:
+async def check_source(node: LocalNode) -> Finding:
     status = node.running
     present = [f"{path.parents[1].name} port {path.name}" for path in DEVICES.glob("*/ports/*")]
     known = {name.lower() for name in (*present, *(port.port_name for port in status.ports))}
@@ -139,7 +139,7 @@ def check_source(node: LocalNode) -> Finding:
             ) from None
     elif len(node.destinations) == 1:
         ((label, address),) = node.destinations.items()
-        if node.paths[label][-1].check == "source":
+        if (await node.paths())[label][-1].check == "source":
             raise _no_route(node, label, address)
     return finding
 

@@ -1,9 +1,11 @@
-"""What a check of `acme doctor` can conclude."""
+"""What a check of `acme doctor` concludes, and how checks are run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Literal, Optional, Union
+
+import attrs
 
 # Placeholders for the two ends of a path, so that findings that differ only in them are equal.
 # Text from a daemon has no control characters, so it cannot contain them.
@@ -11,60 +13,78 @@ HERE, PEER = "\x01", "\x02"
 
 RESTART = "`acme restart`"
 
+Verdict = Literal["ok", "note", "skipped", "broken"]
 
-class Result(NamedTuple):
-    check: str
-    verdict: str  # ok, note, skipped or broken
-    detail: str
+
+@attrs.frozen
+class Finding:
+    detail: str = ""
+    verdict: Verdict = "ok"
     fix: str | None = None
     title: str = ""  # of a fault, in a word or two
     blames_peer: bool = False
+    check: str = ""
+    # Where it was found. These are not compared, so that one fault on many hosts is one finding.
+    hosts: tuple[str, ...] = attrs.field(default=(), eq=False)  # that it is listed under
+    here: str = attrs.field(default="", eq=False)
+    peer: str = attrs.field(default="", eq=False)
 
     @property
     def is_broken(self) -> bool:
         return self.verdict == "broken"
 
-    def naming(self, here: str, peer: str) -> Result:
+    def under(self, host: str, here: str = "", peer: str = "") -> Finding:
+        """Listed under `host`, which is also the near end of the path unless `here` is given."""
+        return attrs.evolve(self, hosts=(host,), here=here or host, peer=peer)
+
+    def naming(self, here: str, peer: str) -> Finding:
+        """With the placeholders filled in."""
         names = str.maketrans({HERE: here, PEER: peer})
         fix = self.fix and self.fix.translate(names)
-        return self._replace(detail=self.detail.translate(names), fix=fix)
+        return attrs.evolve(self, detail=self.detail.translate(names), fix=fix)
 
 
 class Broken(Exception):
-    def __init__(self, cause: str, fix: str, title: str = "", *, blames_peer: bool = False) -> None:
+    """Ends a check with a fault. Give `check` if the fault is not the running check's."""
+
+    def __init__(
+        self, cause: str, fix: str, title: str = "", *, blames_peer: bool = False, check: str = ""
+    ) -> None:
         super().__init__(cause)
-        self.fix = fix
-        self.title = title
-        self.blames_peer = blames_peer
+        self.finding = Finding(cause, "broken", fix, title, blames_peer, check)
 
-    def result(self, check: str) -> Result:
-        return Result(check, "broken", str(self), self.fix, self.title, self.blames_peer)
+    def found_by(self, check: str) -> Finding:
+        return attrs.evolve(self.finding, check=check)
 
 
-class Finding(NamedTuple):
-    """What a check that passes returns."""
-
-    text: str
-    verdict: str = "ok"
-
-    def result(self, check: str) -> Result:
-        return Result(check, self.verdict, self.text)
-
-
-def note(text: str) -> Finding:
+def note(text: str, check: str = "") -> Finding:
     """Worth knowing, but possible on a healthy node."""
-    return Finding(text, "note")
+    return Finding(text, "note", check=check)
 
 
 def skipped(text: str) -> Finding:
     return Finding(text, "skipped")
 
 
-def run_checks(checks: Iterable[tuple[str, Callable[[], Finding]]]) -> Iterator[Result]:
-    """Stops at the first that fails, since the later ones would only show its symptoms."""
-    for name, check in checks:
+# A check returns None if it has nothing to say.
+Check = Callable[[], Union[Optional[Finding], Awaitable[Optional[Finding]]]]
+
+
+async def run_checks(
+    checks: Mapping[str, Check], on_finding: Callable[[Finding], None] | None = None
+) -> list[Finding]:
+    """Stops at the first fault, since the later checks would only show its symptoms."""
+    findings = []
+    for name, check in checks.items():
         try:
-            yield check().result(name)
+            returned = check()
+            finding = await returned if isinstance(returned, Awaitable) else returned
         except Broken as broken:
-            yield broken.result(name)
-            return
+            finding = broken.finding
+        if finding:
+            findings.append(attrs.evolve(finding, check=finding.check or name))
+            if on_finding:
+                on_finding(findings[-1])
+            if finding.is_broken:
+                break
+    return findings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import trio
@@ -22,7 +22,7 @@ from ..fleet.polling import ask_each, reason_for
 from ..fleet.remote import C_VERSION, Node, RemoteDaemon, is_refused
 from . import endpoints, pairs
 from .endpoints import START_SM, is_limited, partition_of
-from .findings import HERE, RESTART, Broken, Finding, Result, run_checks
+from .findings import HERE, RESTART, Broken, Check, Finding, note, run_checks
 from .peer import (
     Explainer,
     Timeouts,
@@ -35,18 +35,11 @@ from .peer import (
     stuck_daemon,
     unreachable_host,
 )
-from .sa import DENIED, probe_sm
-from .summary import Observation, Row, summarize
+from .sa import DENIED, check_sa_answers, probe_sm
+from .summary import summarize
 
 _MAX_PROBES = 256  # for daemons whose TCP port is closed; each is a multicast
 _JOIN_POLL = 0.25
-
-
-@attrs.frozen
-class Examined:
-    node: Node
-    sa_answers: bool = False
-    sa_fault: Broken | None = None
 
 
 def timeouts_within(total: float) -> Timeouts:
@@ -56,33 +49,32 @@ def timeouts_within(total: float) -> Timeouts:
 
 async def examine_fleet(
     hosts: list[str], wanted: pairs.Request, explainer: Explainer
-) -> tuple[list[Row], int]:
+) -> tuple[list[Finding], int]:
     """The findings, and the number of paths that were checked."""
     deadline = trio.current_time() + explainer.timeouts.total
     examine = functools.partial(examine_node, timeouts=explainer.timeouts)
-    examined = await ask_each(hosts, examine)
-    nodes = [each.node for each in examined]
-    fleet = _Fleet(examined)
-    observations = [
-        Observation(str(each.node.host), result, str(each.node.host))
-        for each in examined
-        if not is_refused(each.node.error)
-        for result in run_checks(fleet.checks_for(each))
+    nodes = await ask_each(hosts, examine)
+    fleet = _Fleet(nodes)
+    findings = [
+        finding.under(str(node.host))
+        for node in nodes
+        if not is_refused(node.error)
+        for finding in await run_checks(fleet.checks_for(node))
     ]
-    broken = {each.host for each in observations if each.result.is_broken}
+    broken = {each.here for each in findings if each.is_broken}
     working = [node for node in nodes if not node.error and node.host not in broken]
     if not wanted.destinations:
-        observations += _limited_members(working)
+        findings += _limited_members(working)
 
     async def probe_closed() -> None:
         closed = [node for node in nodes if is_refused(node.error)]
-        observations.extend(await _explain_refusals(closed, working, nodes, explainer.timeouts))
+        findings.extend(await _explain_refusals(closed, working, nodes, explainer.timeouts))
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(probe_closed)
         found, count = await pairs.check_pairs(working, nodes, wanted, explainer, deadline)
     remarks = {str(node.host): _remark(node) for node in nodes}
-    return summarize(remarks, observations + found), count
+    return summarize(remarks, findings + found), count
 
 
 def _remark(node: Node) -> str:
@@ -91,28 +83,24 @@ def _remark(node: Node) -> str:
     return f"(ibacm {node.status.version}, checked as far as its protocol allows)" * node.is_legacy
 
 
-async def examine_node(host: str | None, timeouts: Timeouts, *, ask_sm: bool = True) -> Examined:
+async def examine_node(host: str | None, timeouts: Timeouts) -> Node:
     try:
         with RemoteDaemon(host) as daemon:
             node = Node(host, await daemon.status(timeouts.status))
             if node.is_legacy:
                 found = [await _locate(daemon, each, timeouts) for each in node.status.endpoints]
                 node = Node(host, attrs.evolve(node.status, endpoints=[*filter(None, found)]))
-            if not ask_sm:
-                return Examined(node)
             mute = {port.port_name for port in node.status.ports if port.sa_problem}
             askers = [each for each in node.status.endpoints if each.port_name not in mute]
-            try:
-                answered = await probe_sm(daemon, askers, timeouts.sa)
-            except Broken as broken:
-                return Examined(node, sa_fault=broken)
+            answers = await probe_sm(daemon, askers, timeouts.sa)
             with trio.move_on_after(timeouts.status):
-                while endpoints.is_joining(node.status):  # it has only just started
+                # A daemon that has only just started is still joining its groups.
+                while all(answers.values()) and endpoints.is_joining(node.status):
                     await trio.sleep(_JOIN_POLL)
                     node = Node(host, await daemon.status(timeouts.status))
-            return Examined(node, bool(answered))
+            return attrs.evolve(node, sa_answers=answers)
     except libacm.AcmError as error:
-        return Examined(Node(host, error=error))
+        return Node(host, error=error)
 
 
 async def _locate(
@@ -132,9 +120,8 @@ async def _locate(
 class _Fleet:
     """The checks of one node that depend on what the others report."""
 
-    def __init__(self, examined: Sequence[Examined]) -> None:
-        nodes = [each.node for each in examined]
-        self._has_sm = any(each.sa_answers for each in examined)
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._has_sm = any(any(node.sa_answers.values()) for node in nodes)
         ports = [port for node in nodes for port in node.status.ports]
         self._sm_lids = sorted({port.sm_lid for port in ports if port.active})
         self._ports = collections.Counter((port.port_name, port.active) for port in ports)
@@ -151,30 +138,32 @@ class _Fleet:
                 for address in endpoint.addresses:
                     self._owners[partition, address.lower()][endpoint.gid] = str(node.host)
 
-    def checks_for(self, examined: Examined) -> Iterator[tuple[str, Callable[[], Finding]]]:
-        node, status = examined.node, examined.node.status
-        yield "daemon", lambda: _check_reachable(node)
-        yield "SM", lambda: self._check_sm(examined)
-        yield "port", lambda: self._check_ports(node)
-        if not node.is_legacy:
-            yield "privileges", lambda: endpoints.check_rights(status)
-            yield "source", lambda: Finding(endpoints.check_addresses(status).text)
-            yield "group", lambda: self._check_group(node)
-        yield "conflicts", lambda: self._check_conflicts(node)
-        yield "preload", lambda: endpoints.check_preload_briefly(status)
+    def checks_for(self, node: Node) -> dict[str, Check]:
+        status = node.status
+        not_for_legacy: dict[str, Check] = {
+            "privileges": lambda: endpoints.check_rights(status),
+            "source": lambda: Finding(endpoints.check_addresses(status).detail),
+            "group": lambda: self._check_group(node),
+        }
+        return {
+            "daemon": lambda: _check_reachable(node),
+            "SM": lambda: self._check_sm(node),
+            "port": lambda: self._check_ports(node),
+            **({} if node.is_legacy else not_for_legacy),
+            "conflicts": lambda: self._check_conflicts(node),
+            "preload": lambda: endpoints.check_preload_briefly(status),
+        }
 
-    def _check_sm(self, examined: Examined) -> Finding:
-        status = examined.node.status
+    def _check_sm(self, node: Node) -> None:
+        status = node.status
         links = endpoints.links_of(status.ports, status.links)
         awaits_sm = not status.endpoints and any(link.state in ("INIT", "ARMED") for link in links)
-        if (examined.sa_fault or awaits_sm) and not self._has_sm:
+        if (awaits_sm or not all(node.sa_answers.values())) and not self._has_sm:
             at = f" at LID {', '.join(map(str, self._sm_lids))}" if self._sm_lids else ""
             raise Broken(f"the subnet manager{at} answers no node", START_SM, "SM down")
-        if examined.sa_fault:
-            raise examined.sa_fault
-        return Finding("")
+        check_sa_answers(node)
 
-    def _check_ports(self, node: Node) -> Finding:
+    def _check_ports(self, node: Node) -> None:
         status = node.status
         if node.is_legacy and not status.endpoints:
             raise no_endpoint(node, "its ibacm")
@@ -187,7 +176,6 @@ class _Fleet:
             down = [e for e in down if counts[e.port_name, True] >= counts[e.port_name, False]]
         if down:
             raise endpoints.port_fault(down)
-        return Finding("")
 
     def _check_group(self, node: Node) -> Finding:
         finding = endpoints.check_group(node.status)
@@ -209,10 +197,10 @@ class _Fleet:
         return endpoints.check_conflicts(node.status)
 
 
-def _check_reachable(node: Node) -> Finding:
+def _check_reachable(node: Node) -> None:
     error = node.error
     if error is None:
-        return Finding("")
+        return
     if is_stuck(error):
         raise stuck_daemon("its ibacm")
     if isinstance(error.__cause__, socket.gaierror):
@@ -222,7 +210,7 @@ def _check_reachable(node: Node) -> Finding:
     raise Broken(reason_for(error), "check the host and the port, and run `acme doctor` there")
 
 
-def _limited_members(nodes: Sequence[Node]) -> Iterator[Observation]:
+def _limited_members(nodes: Sequence[Node]) -> Iterator[Finding]:
     """Several limited members are a fault, unless they can talk in another partition."""
     limited: dict[str, dict[str, Node]] = collections.defaultdict(dict)
     for node in nodes:
@@ -232,20 +220,20 @@ def _limited_members(nodes: Sequence[Node]) -> Iterator[Observation]:
         if len(members := list(by_gid.values())) < 2:
             continue
         fault = both_limited(f"{HERE} are all" if members[2:] else f"{HERE} are both", partition)
-        result = fault.result("partition")
+        finding = fault.found_by("partition")
         full = [
             {partition_of(each) for each in node.status.endpoints if not is_limited(each)}
             for node in members
         ]
         if set.intersection(*full):
-            result = Result("partition", "note", result.detail)
+            finding = note(finding.detail, "partition")
         for node in members:
-            yield Observation(str(node.host), result, str(node.host))
+            yield finding.under(str(node.host))
 
 
 async def _explain_refusals(
     closed: Sequence[Node], working: Sequence[Node], nodes: Sequence[Node], timeouts: Timeouts
-) -> list[Observation]:
+) -> list[Finding]:
     """Is the daemon absent, or only its TCP port off? Another node asks for its name to see."""
 
     def name_of(node: Node) -> Address:
@@ -278,6 +266,4 @@ async def _explain_refusals(
         return Broken(cause, f"to open it, {OPEN_TCP}", "connection refused")
 
     faults = await ask_each(range(len(closed)), probe)
-    return [
-        Observation(str(node.host), each.result("daemon")) for node, each in zip(closed, faults)
-    ]
+    return [each.found_by("daemon").under(str(node.host)) for node, each in zip(closed, faults)]

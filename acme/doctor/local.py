@@ -8,7 +8,6 @@ import socket
 import threading
 
 import attrs
-import trio
 
 from ibacm.admin.schema import Status
 from ibacm.config.load import load_config
@@ -17,9 +16,10 @@ from libacm.addresses import Address, Gid
 
 from ..commands.hosts import host_of, read_adapters
 from ..control import Control, Failure, NoDaemon
+from ..fleet.remote import Node
 from . import endpoints
-from .findings import Result
-from .fleet import Examined, examine_node
+from .findings import Finding
+from .fleet import examine_node
 from .pairs import check_all
 from .path import Pair, check_path
 from .peer import Destination, Explainer, Timeouts
@@ -41,6 +41,8 @@ class LocalNode:
         self.timeouts = Timeouts(min(control.timeout, _PEER_TIMEOUT), *[control.timeout] * 2)
         self.status: Status | None = None
         self.absence: NoDaemon | None = None
+        self._as_client: Node | None = None
+        self._paths: dict[str, list[Finding]] | None = None
         self._fetching = threading.Lock()
         self.read_status()
 
@@ -64,26 +66,29 @@ class LocalNode:
             return endpoints.uses_multicast(self.status)
         return load_config(OPTIONS_FILE, ADDRESS_FILE).options.addr_prot != "none"
 
-    @functools.cached_property
-    def as_client(self) -> Examined:
-        """The daemon through its client socket, as jobs reach it."""
-        return trio.run(examine_node, self.control.service, self.timeouts)
+    async def as_client(self) -> Node:
+        """The daemon through its client socket, as jobs reach it. It is asked once."""
+        if self._as_client is None:
+            self._as_client = await examine_node(self.control.service, self.timeouts)
+        return self._as_client
 
-    @functools.cached_property
-    def paths(self) -> dict[str, list[Result]]:
-        """The results for each destination."""
-        is_simulated = self.control.is_simulated
+    async def paths(self) -> dict[str, list[Finding]]:
+        """The findings for each destination. They are checked once."""
+        if self._paths is None:
+            self._paths = dict(zip(self.destinations, await self._check_paths()))
+        return self._paths
+
+    async def _check_paths(self) -> list[list[Finding]]:
+        is_simulated, node = self.control.is_simulated, await self.as_client()
         tcp_is_on = any(not each.startswith(_LOOPBACK) for each in self.running.listeners)
         explainer = Explainer(self.timeouts, not is_simulated, tcp_is_on, self._list_adapters)
         pairs = [
-            Pair(self.as_client.node, Destination(label, (address,)), self.source)
+            Pair(node, Destination(label, (address,)), self.source)
             for label, address in self.destinations.items()
         ]
         if len(pairs) == 1:
-            outcomes = [trio.run(check_path, pairs[0], explainer)]
-        else:
-            outcomes = trio.run(check_all, pairs, explainer)
-        return {label: each.results for label, each in zip(self.destinations, outcomes)}
+            return [await check_path(pairs[0], explainer)]
+        return await check_all(pairs, explainer)
 
     def _list_adapters(self) -> dict[Gid, str]:
         """Only root may have the SA list them. Threads call this, and share one fetch."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -18,14 +18,14 @@ from ..hosts.destinations import address_of, as_jobs_ask, read_node_sets, source
 from ..hosts.operands import Operand
 from ..terminal import Parser, paint, print_json
 from . import daemon, endpoints, node, path
-from .findings import Finding, Result, run_checks
+from .findings import Finding, run_checks
 from .fleet import examine_fleet, timeouts_within
 from .local import LocalNode
 from .pairs import Request
 from .peer import Explainer
-from .summary import STYLES, Observation, Row, lines_of, summarize, wrap
+from .summary import STYLES, as_json, lines_of, summarize, wrap
 
-_CHECKS: dict[str, Callable[[LocalNode], Finding]] = {
+_CHECKS: dict[str, Callable[[LocalNode], Finding | Awaitable[Finding | None] | None]] = {
     "pyverbs": node.check_pyverbs,
     "device": node.check_device,
     "port": node.check_port,
@@ -89,9 +89,9 @@ def _examine_fleet(hosts: list[str], arguments: argparse.Namespace) -> int:
     wanted = Request(_destinations(arguments, names), source_of(arguments.source, names))
     explainer = Explainer(timeouts, may_dial=not names.is_simulated, tcp_is_on=True)
     rows, pairs = trio.run(examine_fleet, hosts, wanted, explainer)
-    is_well = not any(row.result.is_broken for row in rows)
+    is_well = not any(row.is_broken for row in rows)
     if arguments.json:
-        print_json({"ok": is_well, "pairs": pairs, "findings": [row.to_json() for row in rows]})
+        print_json({"ok": is_well, "pairs": pairs, "findings": [*map(as_json, rows)]})
     else:
         print(*lines_of(rows), sep="\n")
     return 0 if is_well else 1
@@ -102,20 +102,15 @@ def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
     local = LocalNode(control, destinations, source_of(arguments.source, control))
     if control.is_simulated and local.absence:
         raise local.absence
-    results = []
-    for result in _results(local):
-        results.append(result)
-        if not arguments.json:
-            _show(result)
-    rows = _rows(local) if len(destinations) > 1 and not results[-1].is_broken else []
-    faults = [each.check for each in (*results, *(row.result for row in rows)) if each.is_broken]
+    findings, rows = trio.run(_check_node, local, None if arguments.json else _show)
+    faults = [each.check for each in (*findings, *rows) if each.is_broken]
     if arguments.json:
         links = [
             {"link": each.check, "verdict": each.verdict, "detail": each.detail, "mend": each.fix}
-            for each in results
+            for each in findings
         ]
         report = {"ok": not faults, "broken": faults[0] if faults else None, "links": links}
-        print_json(report | ({"findings": [row.to_json() for row in rows]} if rows else {}))
+        print_json(report | ({"findings": [*map(as_json, rows)]} if rows else {}))
         return 1 if faults else 0
     if rows:
         print("", *lines_of(rows), sep="\n")
@@ -124,29 +119,35 @@ def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
     return 1 if faults else 0
 
 
-def _results(local: LocalNode) -> Iterator[Result]:
-    checks = [(name, functools.partial(check, local)) for name, check in _CHECKS.items()]
-    for result in run_checks(checks):
-        yield result
-    if len(local.destinations) == 1 and not result.is_broken:
-        ((label, results),) = local.paths.items()
-        yield from (each.naming(local.name, label) for each in results)
+async def _check_node(
+    local: LocalNode, show: Callable[[Finding], None] | None
+) -> tuple[list[Finding], list[Finding]]:
+    """The findings that are shown one by one, and the summary if there are several destinations."""
+    checks = {name: functools.partial(check, local) for name, check in _CHECKS.items()}
+    findings = await run_checks(checks, show)
+    if findings[-1].is_broken or not local.destinations:
+        return findings, []
+    paths = await local.paths()
+    if len(paths) > 1:
+        found = [
+            each.under(label, local.name, label)
+            for label, of_path in paths.items()
+            for each in of_path
+            if each.is_broken or each.check == "source"
+        ]
+        return findings, summarize(dict.fromkeys(paths, ""), found)
+    ((label, of_path),) = paths.items()
+    for each in of_path:
+        findings.append(each.naming(local.name, label))
+        if show:
+            show(findings[-1])
+    return findings, []
 
 
-def _rows(local: LocalNode) -> list[Row]:
-    observations = [
-        Observation(label, result, local.name, label)
-        for label, results in local.paths.items()
-        for result in results
-        if result.is_broken or result.check == "source"
-    ]
-    return summarize(dict.fromkeys(local.paths, ""), observations)
-
-
-def _show(result: Result) -> None:
-    word = "BROKEN" if result.is_broken else result.verdict
-    verdict = paint(word, STYLES[result.verdict]) + " " * (_VERDICT_WIDTH - len(word))
-    check = f"{result.check:<{_MARGIN - _VERDICT_WIDTH}}"
-    print(f"{verdict}{check}{wrap(result.detail, _MARGIN)}", flush=True)
-    if result.fix:
-        print(f"\n{paint('To fix it:', 'bold')} {wrap(result.fix, 11)}")
+def _show(finding: Finding) -> None:
+    word = "BROKEN" if finding.is_broken else finding.verdict
+    verdict = paint(word, STYLES[finding.verdict]) + " " * (_VERDICT_WIDTH - len(word))
+    check = f"{finding.check:<{_MARGIN - _VERDICT_WIDTH}}"
+    print(f"{verdict}{check}{wrap(finding.detail, _MARGIN)}", flush=True)
+    if finding.fix:
+        print(f"\n{paint('To fix it:', 'bold')} {wrap(finding.fix, 11)}")

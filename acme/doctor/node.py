@@ -12,6 +12,7 @@ from . import endpoints
 from .endpoints import option
 from .findings import Broken, Finding, note, skipped
 from .local import LocalNode
+from .sa import check_sa_answers
 
 # The buffers alone. The adapter's own queues come on top, so a lower limit is surely too low.
 _BYTES_PER_RECEIVE = 296
@@ -72,14 +73,13 @@ def check_port(node: LocalNode) -> Finding:
     return endpoints.check_port(_links(node))
 
 
-def check_sm(node: LocalNode) -> Finding:
+async def check_sm(node: LocalNode) -> Finding:
     links = _links(node)
     active = [link for link in links if link.state == "ACTIVE"]
     if not active:
         raise endpoints.port_fault([link for link in links if link.state != "DOWN"])
-    if node.status and node.as_client.sa_fault:
-        raise node.as_client.sa_fault
-    if node.status and node.as_client.sa_answers:
+    if node.status and (as_client := await node.as_client()).sa_answers:
+        check_sa_answers(as_client)
         lids = dict.fromkeys(str(link.sm_lid) for link in active)
         return Finding(f"answers at LID {', '.join(lids)}")
     return skipped(f"last seen at LID {active[0].sm_lid}; only a working daemon can ask it")

@@ -19,10 +19,9 @@ from ..fleet.polling import ask_each
 from ..fleet.remote import MAX_DESTINATIONS, Node
 from ..hosts.operands import guess
 from .endpoints import is_limited, partition_of, uses_multicast
-from .findings import PEER, Broken, note
-from .path import Outcome, Pair, check_path
+from .findings import PEER, Broken, Finding, note
+from .path import Pair, check_path
 from .peer import Destination, Explainer, owns
-from .summary import Observation
 
 # Every daemon hears an address request, so one for each pair would cost N². Only a sample sends
 # one, and the larger the fleet, the smaller the sample.
@@ -33,7 +32,7 @@ _OUT_OF_TIME = Broken(
     f"the time ran out before the path to {PEER} was checked",
     "fix any other fault, or allow more time with --timeout",
     "not checked",
-).result("cached path")
+).found_by("cached path")
 
 
 class Request(NamedTuple):
@@ -59,7 +58,7 @@ async def check_pairs(
     wanted: Request,
     explainer: Explainer,
     deadline: float,
-) -> tuple[list[Observation], int]:
+) -> tuple[list[Finding], int]:
     """Paths start only at `working` nodes. Returns what was seen, and the number of paths."""
     pairs = list(
         _to_destinations(working, nodes, wanted) if wanted.destinations else _ring(working)
@@ -79,10 +78,8 @@ async def check_pairs(
 
     first = [attrs.evolve(pairs[i], asks_peers=may_ask(pairs[i])) for i in sorted(asking)]
     outcomes = await check_all(first, explainer, deadline)
-    gids = {pair.destination: each.path.dgid for pair, each in zip(first, outcomes) if each.path}
-    blamed = {
-        pair.destination for pair, each in zip(first, outcomes) if each.results[-1].blames_peer
-    }
+    gids = {pair.destination: pair.found_gid for pair in first if pair.found_gid}
+    blamed = {pair.destination for pair, each in zip(first, outcomes) if each[-1].blames_peer}
     rest = [
         attrs.evolve(
             pair,
@@ -95,42 +92,47 @@ async def check_pairs(
         if (gid := pair.destination.gid or gids.get(pair.destination))
     ]
     outcomes += await check_all(rest, explainer, deadline)
-    observations = []
+    findings = []
     for pair, outcome in zip(first + rest, outcomes):
         here, destination = str(pair.node.host), pair.destination
         owner = str(destination.peer.host) if destination.peer else destination.label
-        for result in outcome.results:
-            if result.is_broken or result.check == "source":
-                host = owner if result.blames_peer else here
-                observations.append(Observation(host, result, here, destination.label))
-    return observations, sum(each.results != [_OUT_OF_TIME] for each in outcomes)
+        findings += [
+            each.under(owner if each.blames_peer else here, here, destination.label)
+            for each in outcome
+            if each.is_broken or each.check == "source"
+        ]
+    return findings, sum(each != [_OUT_OF_TIME] for each in outcomes)
 
 
 async def check_all(
     pairs: Sequence[Pair], explainer: Explainer, deadline: float = math.inf
-) -> list[Outcome]:
-    async def check(pair: Pair) -> Outcome:
+) -> list[list[Finding]]:
+    """The findings for each pair."""
+
+    async def check(pair: Pair) -> list[Finding]:
         with trio.move_on_at(deadline):
             await trio.lowlevel.checkpoint_if_cancelled()
             return await _check(explainer, pair)
-        return Outcome([_OUT_OF_TIME], None)
+        return [_OUT_OF_TIME]
 
     at_once = _CONNECTIONS_PER_NODE * len({pair.node.host for pair in pairs})
     return await ask_each(pairs, check, at_once)
 
 
-async def _check(explainer: Explainer, pair: Pair) -> Outcome:
+async def _check(explainer: Explainer, pair: Pair) -> list[Finding]:
     """A host's name often stands for its Ethernet address. Its daemon has the name itself."""
     outcome = await check_path(pair, explainer)
     label, address = pair.destination.label, pair.destination.addresses[0]
-    if outcome.results[-1].check != "source" or pair.source or not address.is_ip:
+    if outcome[-1].check != "source" or pair.source or not address.is_ip:
         return outcome
     if guess(label).format != "n" or len(label.encode()) > ADDRESS_SIZE:
         return outcome
-    by_name = attrs.evolve(pair.destination, addresses=(Address.name(label),))
-    results, path = await check_path(attrs.evolve(pair, destination=by_name), explainer)
-    remark = note(f"no IPoIB route leads to the IP address of {PEER}, so it was asked for by name")
-    return Outcome([remark.result("source"), *results], path)
+    name = attrs.evolve(pair.destination, addresses=(Address.name(label),))
+    by_name = attrs.evolve(pair, destination=name)
+    findings = await check_path(by_name, explainer)
+    pair.found_gid = by_name.found_gid
+    remark = f"no IPoIB route leads to the IP address of {PEER}, so it was asked for by name"
+    return [note(remark, "source"), *findings]
 
 
 def _networks(node: Node) -> Iterator[tuple[tuple[str, bytes, int], EndpointStatus]]:

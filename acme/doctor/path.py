@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Awaitable, Callable
 
 import attrs
 
@@ -16,7 +17,7 @@ from libacm.wire import RECHECK
 
 from ..fleet.remote import Node, RemoteDaemon
 from . import endpoints
-from .findings import HERE, PEER, Broken, Finding, Result, note, skipped
+from .findings import HERE, PEER, Broken, Finding, note, run_checks, skipped
 from .peer import Destination, Explainer, check_compatible, owns, same_port
 from .sa import DENIED, TIMED_OUT, ask_sa, path_between, silent_sa
 
@@ -27,37 +28,39 @@ _PRELOADED = "preloaded"
 _WITHOUT_PEER = _PRELOADED, "neighbour table"  # origins of addresses that no daemon need confirm
 
 
-@attrs.frozen
+@attrs.define
 class Pair:
     node: Node
     destination: Destination
     source: Address | None = None
     # Every daemon hears an address request, so most pairs of a large fleet go by the known GID.
     asks_peers: bool = True
+    found_gid: str | None = attrs.field(
+        default=None, init=False
+    )  # where `check_path` got a path to
 
 
-class Outcome(NamedTuple):
-    results: list[Result]  # a broken one is the last
-    path: PathRecord | None
-
-
-async def check_path(pair: Pair, explainer: Explainer) -> Outcome:
+async def check_path(pair: Pair, explainer: Explainer) -> list[Finding]:
+    """A fault is the last."""
     if not pair.node.status.endpoints:
-        return Outcome([_no_source(pair).result("source")], None)
-    results = []
+        return [_no_source(pair).finding]
+
+    async def asking_the_daemon(step: Callable[[], Awaitable[Finding]]) -> Finding:
+        try:
+            return await step()
+        except libacm.BadSource:
+            raise _no_source(pair) from None
+        except libacm.AcmError as error:
+            raise Broken(str(error.strerror), "see `acme status`, and try again") from None
+
     with RemoteDaemon(pair.node.host) as daemon:
         check = _PathCheck(daemon, pair, explainer)
-        try:
-            for name, step in zip(CHECKS, (check.address, check.route, check.cached_path)):
-                results.append((await step()).result(name))
-        except Broken as broken:
-            results.append(broken.result(name))
-        except libacm.BadSource:
-            results.append(_no_source(pair).result("source"))
-        except libacm.AcmError as error:
-            broken_daemon = Broken(str(error.strerror), "see `acme status`, and try again")
-            results.append(broken_daemon.result(name))
-    return Outcome(results, check.path)
+        steps = zip(CHECKS, (check.address, check.route, check.cached_path))
+        findings = await run_checks(
+            {name: functools.partial(asking_the_daemon, step) for name, step in steps}
+        )
+    pair.found_gid = check.path.dgid if check.path else None
+    return findings
 
 
 class _PathCheck:
@@ -216,6 +219,7 @@ def _no_source(pair: Pair) -> Broken:
     return Broken(
         f"the daemon lacks {wanted}",
         "give the IPoIB interface that address, or add it to the address file and `acme reload`",
+        check="source",
     )
 
 

@@ -233,9 +233,9 @@ def _check_peer(ours: EndpointStatus, peer: Node, address: Address, is_silent: b
         }
         down = [link for link in links if link.state != "ACTIVE"]
         if down := [link for link in down if link.port_name in needed or down == links]:
-            fault = endpoints.port_fault(down)
-            cause = f"the port of {PEER} is not on the fabric: {fault}"
-            raise Broken(cause, fault.fix, fault.title, blames_peer=True)
+            fault = endpoints.port_fault(down).finding
+            cause = f"the port of {PEER} is not on the fabric: {fault.detail}"
+            raise Broken(cause, fault.fix or "", fault.title, blames_peer=True)
         if not status.endpoints:
             raise no_endpoint(peer, f"the ibacm of {PEER}", blames_peer=True)
         if is_silent and not status.truncated:

@@ -10,7 +10,7 @@ from libacm import Gid, PathRecord
 from libacm.queries import path_query
 from libacm.wire import QUERY_SA
 
-from ..fleet.remote import RemoteDaemon
+from ..fleet.remote import Node, RemoteDaemon
 from .endpoints import START_SM
 from .findings import Broken
 
@@ -42,16 +42,23 @@ async def ask_sa(
 
 async def probe_sm(
     daemon: RemoteDaemon, endpoints: Sequence[EndpointStatus], timeout: float
-) -> list[EndpointStatus]:
-    """Ask from each port, as one stays active when its SM dies. Returns those that were answered.
+) -> dict[str, bool]:
+    """By port name, whether the SA answers. A port stays active when its SM dies.
 
-    Raises as `ask_sa` does. A limited member has no path to itself, but "no" is an answer too.
+    A limited member has no path to itself, but "no" is an answer too. Raises `AcmError`.
     """
-    answered = []
-    for endpoint in {each.port_name: each for each in endpoints}.values():
-        try:
-            await ask_sa(daemon, endpoint, endpoint.gid, timeout)
-        except (libacm.BadSource, libacm.Overloaded):
-            continue
-        answered.append(endpoint)
-    return answered
+    ports = {each.port_name: each for each in endpoints}
+    queries = [path_query(path_between(each, each.gid), QUERY_SA) for each in ports.values()]
+    answers = {}
+    for name, outcome in zip(ports, await daemon.resolve_all(queries, timeout)):
+        if isinstance(outcome, (PathRecord, *DENIED, *TIMED_OUT)):
+            answers[name] = not isinstance(outcome, TIMED_OUT)
+        elif not isinstance(outcome, (libacm.BadSource, libacm.Overloaded)):
+            raise outcome
+    return answers
+
+
+def check_sa_answers(node: Node) -> None:
+    for endpoint in node.status.endpoints:
+        if node.sa_answers.get(endpoint.port_name) is False:
+            raise silent_sa(endpoint)

@@ -6,13 +6,14 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from libacm.addresses import printable
 
 from ..hosts.nodeset import fold
 from ..terminal import Style, is_terminal, paint
-from .findings import Result
+from .findings import Finding
 
 STYLES: dict[str, Style] = {"ok": "green", "note": "yellow", "skipped": "dim", "broken": "red"}
 
@@ -24,79 +25,66 @@ _ROOT_CAUSE_FIRST = [
 _WIDEST_LABEL = 40
 
 
-class Observation(NamedTuple):
-    host: str  # that it is listed under
-    result: Result
-    here: str = ""
-    peer: str = ""
+def summarize(healthy: dict[str, str], findings: Sequence[Finding]) -> list[Finding]:
+    """Merge equal findings, each of which is listed under one host.
 
-
-class Row(NamedTuple):
-    hosts: list[str]
-    result: Result
-
-    def to_json(self) -> dict[str, object]:
-        check, verdict, detail, fix, title, _ = self.result
-        return {
-            "nodes": fold(self.hosts),
-            "hosts": self.hosts,
-            "verdict": verdict,
-            "check": check or None,
-            "title": title or check or None,
-            "detail": detail,
-            "fix": fix,
-        }
-
-
-def summarize(healthy: dict[str, str], observations: Sequence[Observation]) -> list[Row]:
-    """`healthy` has a remark, perhaps empty, for each host that is fine unless a fault is its."""
+    `healthy` has a remark, perhaps empty, for each host that is fine unless a fault is its.
+    """
     faults = sorted(
-        (each for each in observations if each.result.is_broken),
-        key=lambda each: (_ROOT_CAUSE_FIRST.index(each.result.check), not each.result.blames_peer),
+        (each for each in findings if each.is_broken),
+        key=lambda each: (_ROOT_CAUSE_FIRST.index(each.check), not each.blames_peer),
     )
-    first_fault: dict[str, Result] = {}
+    first_fault: dict[tuple[str, ...], Finding] = {}
     for each in faults:
-        first_fault.setdefault(each.host, each.result)
+        first_fault.setdefault(each.hosts, each)
     shown = [
-        Observation(host, Result("", "ok", remark))
+        Finding(remark).under(host)
         for host, remark in sorted(healthy.items(), key=lambda item: item[1])
-        if host not in first_fault
+        if (host,) not in first_fault
     ]
     # Faults on the way to different peers can have different causes, so those all stay.
     shown += [
         each
         for each in faults
-        if each.result == first_fault[each.host] or (each.peer and not each.result.blames_peer)
+        if each == first_fault[each.hosts] or (each.peer and not each.blames_peer)
     ]
-    shown += [each for each in observations if each.result.verdict == "note"]
-    groups: dict[Result, list[Observation]] = {}
+    shown += [each for each in findings if each.verdict == "note"]
+    groups: dict[Finding, list[Finding]] = {}
     for each in shown:
-        groups.setdefault(each.result, []).append(each)
-    hosts = dict.fromkeys([*healthy, *(each.host for each in shown)])
-    order = {host: index for index, host in enumerate(hosts)}
-    return [
-        Row(
-            sorted({each.host for each in group}, key=order.__getitem__),
-            result.naming(
-                fold(each.here for each in group if each.here),
-                fold(each.peer for each in group if each.peer),
-            ),
-        )
-        for result, group in groups.items()
-    ]
+        groups.setdefault(each, []).append(each)
+    all_hosts = dict.fromkeys([*healthy, *(each.hosts[0] for each in shown)])
+    order = {host: index for index, host in enumerate(all_hosts)}
+    merged = []
+    for finding, group in groups.items():
+        hosts = sorted({each.hosts[0] for each in group}, key=order.__getitem__)
+        here, peer = fold(each.here for each in group), fold(e.peer for e in group if e.peer)
+        merged.append(attrs.evolve(finding.naming(here, peer), hosts=tuple(hosts)))
+    return merged
 
 
-def lines_of(rows: Sequence[Row]) -> Iterator[str]:
-    labels = [printable(fold(row.hosts)) for row in rows]
+def as_json(finding: Finding) -> dict[str, object]:
+    return {
+        "nodes": fold(finding.hosts),
+        "hosts": finding.hosts,
+        "verdict": finding.verdict,
+        "check": finding.check or None,
+        "title": finding.title or finding.check or None,
+        "detail": finding.detail,
+        "fix": finding.fix,
+    }
+
+
+def lines_of(findings: Sequence[Finding]) -> Iterator[str]:
+    labels = [printable(fold(each.hosts)) for each in findings]
     width = max((len(label) for label in labels if len(label) <= _WIDEST_LABEL), default=0)
-    for label, (_, result) in zip(labels, rows):
-        if result.fix:
-            title = f"{result.title or result.check}:"
-            text = f"{result.detail}. {result.fix[0].upper()}{result.fix[1:]}"
+    for label, finding in zip(labels, findings):
+        if fix := finding.fix:
+            title = f"{finding.title or finding.check}:"
+            text = f"{finding.detail}. {fix[0].upper()}{fix[1:]}"
         else:
-            title, text = result.verdict + ":" * (result.verdict == "note"), result.detail
+            title, text = finding.verdict + ":" * (finding.verdict == "note"), finding.detail
         line = wrap(f"{title} {text}".rstrip(), width + 2).removeprefix(title)
-        yield f"{label:<{width}}  {paint(title, STYLES[result.verdict])}{line}"
+        yield f"{label:<{width}}  {paint(title, STYLES[finding.verdict])}{line}"
 
 
 def wrap(text: str, margin: int) -> str:

@@ -6,7 +6,7 @@ import errno
 import json
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -40,6 +40,8 @@ class Node:
     host: str | None  # None is the local daemon
     status: NodeStatus = _NO_STATUS
     error: AcmError | None = None
+    # By port name, whether the SA answered a question through it. Only `acme doctor` asks one.
+    sa_answers: Mapping[str, bool] = attrs.Factory(dict)
 
     @property
     def is_legacy(self) -> bool:
@@ -77,6 +79,13 @@ class RemoteDaemon:
 
     async def resolve(self, query: Query, timeout: float) -> PathRecord:
         return await self._run(operations.resolve, timeout, query)
+
+    async def resolve_all(
+        self, queries: Sequence[Query], timeout: float, progress: Callable[[], object] | None = None
+    ) -> list[PathRecord | AcmError]:
+        """Many at a time. Every answer starts the time-out anew."""
+        outcomes = await self._run(operations.resolve_all, timeout, queries, progress)
+        return operations.paths_of(outcomes)
 
     async def cached(
         self, source: Address | None, destinations: Sequence[Address], timeout: float
