@@ -2,11 +2,12 @@
 
 import ctypes
 import ipaddress
-import json
 import os
 import socket
 import struct
 from pathlib import Path
+
+from tests.guest.fabric import ask_the_kernel
 
 DEBUG = Path("/sys/kernel/debug/dummy_ib")
 GID = "fe80::200:0:0:101"
@@ -17,10 +18,7 @@ def sa_queries():
 
 
 def query(mask, record):
-    """What `ib_sa_path_rec_get()` gives for a component mask and a path record."""
-    with open(DEBUG / "resolve", "r+b", buffering=0) as file:
-        file.write(struct.pack(">Q", mask) + record)
-        return json.loads(file.read())
+    return ask_the_kernel("dummy_ib0", mask, record)
 
 
 def set_netdev(name):

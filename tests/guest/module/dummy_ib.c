@@ -20,7 +20,6 @@
 #define SUBNET_PREFIX	0xfe80000000000000ULL
 #define SM_LID		1
 #define PORT_LID	2
-#define RECORD_BYTES	64
 #define RECEIVES	256
 #define PACKET_BYTES	256
 #define DRIVER_QP_TYPE	IB_QPT_RESERVED1
@@ -40,7 +39,6 @@ struct dummy_ah { struct ib_ah ib; };
 static struct dummy *dummy;
 static struct device *parent;
 static struct dentry *folder;
-static struct ib_sa_client sa_client;
 static struct ib_qp *driver_qp;
 static atomic_t sa_path_queries;
 static atomic_t last_qpn = ATOMIC_INIT(1);
@@ -241,75 +239,6 @@ static const struct ib_device_ops ops = {
 	INIT_RDMA_OBJ_SIZE(ib_ah, dummy_ah, ib),
 };
 
-struct question {
-	__be64 comp_mask;
-	u8 record[RECORD_BYTES];
-};
-
-struct answer {
-	struct completion done;
-	char *json;
-	size_t length;
-};
-
-#define SAY(a, ...) \
-	((a)->length += scnprintf((a)->json + (a)->length, \
-				  SIMPLE_TRANSACTION_LIMIT - (a)->length, __VA_ARGS__))
-
-static void answered(int status, struct sa_path_rec *paths, unsigned int count, void *context)
-{
-	struct answer *answer = context;
-
-	SAY(answer, "{\"status\": %d, \"paths\": [", status);
-	for (unsigned int i = 0; !status && i < count; i++) {
-		u8 record[RECORD_BYTES] = {};
-
-		ib_sa_pack_path(&paths[i], record);
-		SAY(answer, "%s{\"flags\": %u, \"record\": \"%*phN\"}", i ? ", " : "",
-		    paths[i].flags, RECORD_BYTES, record);
-	}
-	SAY(answer, "]}\n");
-	complete(&answer->done);
-}
-
-/* One query for each open file: the write blocks until the kernel has its result. */
-static ssize_t resolve_write(struct file *file, const char __user *data, size_t size, loff_t *pos)
-{
-	struct sa_path_rec wanted = { .rec_type = SA_PATH_REC_TYPE_IB };
-	struct answer answer = {};
-	struct ib_sa_query *query;
-	struct question question;
-	int id;
-
-	if (size != sizeof(question))
-		return -EINVAL;
-	answer.json = simple_transaction_get(file, data, size);
-	if (IS_ERR(answer.json))
-		return PTR_ERR(answer.json);
-	memcpy(&question, answer.json, size);
-	ib_sa_unpack_path(question.record, &wanted);
-
-	init_completion(&answer.done);
-	id = ib_sa_path_rec_get(&sa_client, &dummy->ib, 1, &wanted, question.comp_mask, 1000,
-				GFP_KERNEL, answered, &answer, &query);
-	if (id < 0)
-		answered(id, NULL, 0, &answer);
-	if (wait_for_completion_killable(&answer.done)) {
-		if (id >= 0)
-			ib_sa_cancel_query(id, query);
-		wait_for_completion(&answer.done);
-	}
-	simple_transaction_set(file, answer.length);
-	return size;
-}
-
-static const struct file_operations resolve_file = {
-	.owner = THIS_MODULE,
-	.write = resolve_write,
-	.read = simple_transaction_read,
-	.release = simple_transaction_release,
-};
-
 /* Index 0 names no interface, and so detaches. */
 static int set_netdev(void *unused, u64 index)
 {
@@ -418,9 +347,7 @@ static int __init dummy_init(void)
 	if (err)
 		goto no_driver_qp;
 
-	ib_sa_register_client(&sa_client);
 	folder = debugfs_create_dir("dummy_ib", NULL);
-	debugfs_create_file("resolve", 0600, folder, NULL, &resolve_file);
 	debugfs_create_atomic_t("sa_path_queries", 0400, folder, &sa_path_queries);
 	debugfs_create_file_unsafe("netdev", 0200, folder, NULL, &netdev_file);
 	debugfs_create_file_unsafe("carrier", 0200, folder, NULL, &carrier_file);
@@ -439,7 +366,6 @@ no_device:
 static void __exit dummy_exit(void)
 {
 	debugfs_remove(folder);
-	ib_sa_unregister_client(&sa_client);
 	if (driver_qp)
 		destroy_driver_qp();
 	ib_unregister_device(&dummy->ib);
