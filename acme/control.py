@@ -79,6 +79,10 @@ class NotOurs(NoDaemon):
     pass
 
 
+class NoControlSocket(NoDaemon):
+    """A Python ibacm answers on its client socket, but that is all there is, as in a container."""
+
+
 @attrs.frozen
 class Control:
     """The control socket of the daemon whose clients use `service` (None for the local one)."""
@@ -185,9 +189,22 @@ class Control:
             raise NotRunning(self._absence(error)) from None
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             return self._dial()
-        raise NotOurs(
-            f"{NEEDS_OURS}; the daemon that answers has no control socket, so it is probably"
-            " rdma-core's C one, with which `acme -d`, `-e` and `-P` work"
+        raise self._without_control_socket()
+
+    def _without_control_socket(self) -> NoDaemon:
+        import trio
+
+        from .fleet.remote import C_VERSION, read_node
+
+        node = trio.run(read_node, self.service, self.timeout)
+        if node.error or node.status.version == C_VERSION:
+            return NotOurs(
+                f"{NEEDS_OURS}; the daemon that answers has no control socket, so it is probably"
+                " rdma-core's C one, with which `acme -d`, `-e` and `-P` work"
+            )
+        return NoControlSocket(
+            f"ibacm {node.status.version} answers, but this command needs its control socket, which"
+            f" is not at {self.address}; if this is a container, run it on the node itself"
         )
 
     def _dial(self) -> socket.socket:

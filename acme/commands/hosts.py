@@ -18,7 +18,7 @@ from ibacm.admin.schema import Adapter, to_json
 from libacm.addresses import printable
 
 from .. import subcommands
-from ..control import Control, Failure, NotOurs, NotRunning, TooOld, read_reply
+from ..control import Control, Failure, NoControlSocket, NotOurs, NotRunning, TooOld, read_reply
 from ..hosts.destinations import apply_template, name_template
 from ..hosts.hostnames import addresses_of
 from ..hosts.nodeset import fold
@@ -70,7 +70,7 @@ def read_adapters(control: Control) -> list[Adapter]:
     """Through the daemon, or directly if this node has none that can ask. Raises `Failure`."""
     try:
         return read_reply(list[Adapter], control.ask(Command.ADAPTERS).get("adapters"))
-    except (NotRunning, NotOurs, TooOld):
+    except (NotRunning, NotOurs, NoControlSocket, TooOld):
         if control.service:
             raise
     import trio

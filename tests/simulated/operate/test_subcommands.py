@@ -55,9 +55,9 @@ async def test_each_says_why_it_cannot_work(desk, mock_clock, command):
     assert (absent.status, "is ibacm running?" in absent.err) == (3, True)
     assert absent.out.endswith("ibacm_up 0.0\n") == (command == "metrics")
     await desk.open(control=False)
-    classic = await desk.acme(*command.split(), "--json")
-    assert (classic.status, classic.json["ok"]) == (3, False)
-    assert "needs the Python ibacm" in classic.err
+    contained = await desk.acme(*command.split(), "--json")
+    assert (contained.status, contained.json["ok"]) == (3, False)
+    assert "answers, but this command needs its control socket" in contained.err
     with socket.create_server(desk.control, family=socket.AF_UNIX):
         stuck = await desk.acme(*command.split(), "--timeout", "0.02")
     assert (stuck.status, "has not answered" in stuck.err) == (3, True)
