@@ -14,7 +14,6 @@ from ..hosts.destinations import addresses_for, name_template, read_node_sets
 from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
 from ..terminal import Parser, complain, print_json
 from .listing import addresses_matching, list_entries
-from .warm import warm
 
 _FETCH_TIMEOUT = 120.0  # a table may take 16 s, and a port fetches its tables in turn
 
@@ -57,11 +56,13 @@ _FETCH = described(
 )
 _WARM = described(
     "Resolve these hosts ahead of a job, as the job will: by IP address where a name has one,"
-    " else by name. At most 256 are under way at once, and the daemon paces those on the fabric.",
+    " else by name. At most 256 of each --name are under way at once, and the daemon paces"
+    " those on the fabric.",
     ["0  all were resolved", "1  some were not", NO_DAEMON],
     [
         "acme cache warm 'node[001-128]'",
         "acme cache warm --name '{}-ib' \"$SLURM_JOB_NODELIST\"",
+        "acme cache warm --name '{}-1' --name '{}-2' 'node[001-128]'    # two rails",
         'acme cache warm "@$PBS_NODEFILE"',
     ],
 )
@@ -101,18 +102,26 @@ def main(argv: list[str]) -> int:
         "--name",
         metavar="TEMPLATE",
         type=name_template,
-        help="resolve this name, in which {} is the host: '{}-ib' if that is its IPoIB name",
+        action="append",
+        help="resolve this name, in which {} is the host: '{}-ib' if that is its IPoIB name;"
+        " repeat it for each rail",
     )
     action.add_argument(
         "-f", dest="format", choices="inlg", help="send hosts as IP addresses, names, LIDs or GIDs"
     )
     subcommands.add_source_option(action)
-    action.set_defaults(command=warm)
+    action.set_defaults(command=_warm)
 
     arguments = subcommands.parse(parser, argv)
     if arguments.action == "fetch":
         arguments = subcommands.parse(parser, argv, _FETCH_TIMEOUT)
     return subcommands.run(arguments, arguments.command)
+
+
+def _warm(control: Control, arguments: argparse.Namespace) -> int:
+    from .warm import warm  # it imports trio, which the other actions need not wait for
+
+    return warm(control, arguments)
 
 
 def _fetch(control: Control, arguments: argparse.Namespace) -> int:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+import trio
 
 import libacm
 from ibacm.admin.schema import HOSTS_FILE, TABLE, Status
-from libacm import operations
-from libacm.addresses import Address, printable
-from libacm.blocking import run
-from libacm.queries import address_query
+from libacm.addresses import Address, AddressType, printable
+from libacm.queries import Query, address_query
 
 from ..control import Control, Failure, NoDaemon
+from ..fleet.polling import ask_each
+from ..fleet.remote import RemoteDaemon
 from ..hosts.destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
 from ..hosts.nodeset import fold
 from ..hosts.operands import Operand, guess
@@ -36,34 +40,68 @@ _REASONS: dict[type[Exception], str] = {
 }
 
 
+@attrs.define
+class _Rail:
+    """The hosts under the names that one `--name` gives them. The dictionaries are by host."""
+
+    template: str | None
+    queries: dict[str, Query] = attrs.Factory(dict)
+    errors: dict[str, libacm.AcmError] = attrs.Factory(dict)
+    invalid: list[str] = attrs.Factory(list)
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """The reasons."""
+        return dict.fromkeys(self.invalid, "not a valid address") | {
+            host: _REASONS.get(type(error), str(error.strerror))
+            for host, error in self.errors.items()
+        }
+
+
 def warm(control: Control, arguments: argparse.Namespace) -> int:
     hosts = read_node_sets(arguments.hosts)
     source = source_of(arguments.source, control)
+    templates = list(dict.fromkeys(arguments.name or [None]))
     control.hello()
     if len(hosts) >= LARGE_JOB:
         _warn_without_routes(control.status(), source, len(hosts))
     began = time.monotonic()
-    names = {host: apply_template(arguments.name, host) for host in hosts}
-    addresses, failed = {}, {}
-    for host, operand in zip(hosts, _operands(list(names.values()), arguments.format, control)):
-        try:
-            addresses[host] = address_of(operand)
-        except Failure:
-            failed[host] = "not a valid address"
-    errors = _resolve(control, addresses, source)
-    for host, error in errors.items():
-        failed[host] = _REASONS.get(type(error), str(error.strerror))
-    _summarise(hosts, failed, time.monotonic() - began, arguments.json)
-    if failed and not arguments.json:
-        first = next(iter(failed))
-        flag = f"-f {arguments.format} " if arguments.format not in (None, "i") else ""
-        print(f"  `acme doctor {flag}{printable(names[first])}` looks into one of them")
-        if not (arguments.name or source) and any(
-            isinstance(error, libacm.BadSource) and guess(host).format == "n"
-            for host, error in errors.items()
-        ):
-            print("  if these are Ethernet names, give the IPoIB ones, as in --name '{}-ib'")
-    return 1 if failed else 0
+    try:
+        with libacm.connect(control.service, control.timeout) as client:
+            own = [text for each in client.endpoints() for text in each.addresses]
+    except libacm.ServiceError as error:
+        raise NoDaemon(error.strerror) from None
+    rails = [_Rail(template) for template in templates]
+    for rail in rails:
+        names = [apply_template(rail.template, host) for host in hosts]
+        rail_source = _own_name(rail.template, own)
+        for host, operand in zip(hosts, _operands(names, arguments.format, control)):
+            try:
+                address = address_of(operand)
+            except Failure:
+                rail.invalid.append(host)
+                continue
+            default = rail_source if address.type is AddressType.NAME else None
+            rail.queries[host] = address_query(address, source or default, 0)
+    with progress(sum(len(rail.queries) for rail in rails), "warming") as advance:
+        trio.run(ask_each, rails, functools.partial(_resolve, control, advance))
+    seconds = time.monotonic() - began
+    if arguments.json:
+        print_json(_record(hosts, rails, seconds))
+    else:
+        _summarise(hosts, rails, seconds)
+        _advise(rails, arguments)
+    return 1 if any(rail.failed for rail in rails) else 0
+
+
+def _own_name(template: str | None, own: Sequence[str]) -> Address | None:
+    """This node's name under the template, such as node1-3 for '{}-3', if its daemon has that.
+
+    A job on that rail starts there. An IP address needs no such help, as it has a route.
+    """
+    known = {text.lower() for text in own}
+    names = (apply_template(template, text) for text in own if guess(text).format == "n")
+    return next((Address.name(n) for n in names if template and n.lower() in known), None)
 
 
 def _warn_without_routes(status: Status, source: Address | None, hosts: int) -> None:
@@ -97,52 +135,74 @@ def _operands(names: list[str], given_format: str | None, control: Control) -> l
     return [Operand(given_format, name) for name in names]
 
 
-def _resolve(
-    control: Control, addresses: Mapping[str, Address], source: Address | None
-) -> dict[str, libacm.AcmError]:
-    """The errors, by host."""
-    errors: dict[str, libacm.AcmError] = {}
-    waiting = list(addresses)
-    with libacm.Client(control.service, control.timeout) as client:
-        for pause in 0, *_PAUSES:
-            time.sleep(pause * random.uniform(0.5, 1))  # every node of the job is doing the same
-            queries = [address_query(addresses[host], source, 0) for host in waiting]
-            try:
-                run(client, operations.connect)
-            except libacm.ServiceError as error:
-                raise NoDaemon(error.strerror) from None
-            with progress(len(queries), "warming") as advance:
-                outcomes = run(client, operations.resolve_all, queries, advance)
+async def _resolve(control: Control, advance: Callable[[], object], rail: _Rail) -> None:
+    """Each rail has a connection of its own, so that a silent subnet holds up no other."""
+    waiting = list(rail.queries)
+    with RemoteDaemon(control.service) as daemon:
+        for tries, pause in enumerate([0, *_PAUSES]):
+            await trio.sleep(pause * random.uniform(0.5, 1))  # every node of the job does the same
+            queries = [rail.queries[host] for host in waiting]
+            outcomes = await daemon.resolve_all(
+                queries, control.timeout, None if tries else advance
+            )
             for host, outcome in zip(waiting, outcomes):
-                errors.pop(host, None)
+                rail.errors.pop(host, None)
                 if isinstance(outcome, libacm.AcmError):
-                    errors[host] = outcome
-            waiting = [host for host in waiting if isinstance(errors.get(host), libacm.Overloaded)]
+                    rail.errors[host] = outcome
+            waiting = [e for e in waiting if isinstance(rail.errors.get(e), libacm.Overloaded)]
             if not waiting:
                 break
-    return errors
 
 
-def _summarise(hosts: list[str], failed: dict[str, str], seconds: float, as_json: bool) -> None:
-    by_reason = collections.defaultdict(list)
+def _by_reason(failed: Mapping[str, str]) -> dict[str, str]:
+    """A node set for each reason."""
+    hosts = collections.defaultdict(list)
     for host, reason in failed.items():
-        by_reason[reason].append(host)
-    warmed = len(hosts) - len(failed)
-    if as_json:
-        print_json(
-            {
-                "ok": not failed,
-                "hosts": len(hosts),
-                "warmed": warmed,
-                "seconds": round(seconds, 3),
-                "failed": fold(failed) if failed else "",
-                "reasons": {reason: fold(names) for reason, names in by_reason.items()},
-            }
-        )
+        hosts[reason].append(host)
+    return {reason: fold(names) for reason, names in hosts.items()}
+
+
+def _record(hosts: list[str], rails: Sequence[_Rail], seconds: float) -> dict[str, object]:
+    """In the totals, a host has failed if it has on any rail."""
+
+    def outcome(failed: Mapping[str, str]) -> dict[str, object]:
+        return {
+            "warmed": len(hosts) - len(failed),
+            "failed": fold(failed) if failed else "",
+            "reasons": _by_reason(failed),
+        }
+
+    failed = {host: reason for rail in reversed(rails) for host, reason in rail.failed.items()}
+    return {
+        "ok": not failed,
+        "hosts": len(hosts),
+        "seconds": round(seconds, 3),
+        **outcome(failed),
+        "names": [{"name": rail.template or "{}", **outcome(rail.failed)} for rail in rails],
+    }
+
+
+def _summarise(hosts: list[str], rails: Sequence[_Rail], seconds: float) -> None:
+    for rail in rails:
+        failed = rail.failed
+        end = f"as {printable(str(rail.template))}" if rails[1:] else f"in {seconds:.1f} s"
+        print(f"warmed {len(hosts) - len(failed):,} of {counted(len(hosts), 'host')} {end}")
+        if failed:
+            print(paint("failed:", "red"), printable(fold(failed)))
+            reasons = _by_reason(failed)
+            for reason, names in reasons.items():
+                print(" ", printable(f"{names}: " * (len(reasons) > 1) + reason))
+
+
+def _advise(rails: Sequence[_Rail], arguments: argparse.Namespace) -> None:
+    rail = next((each for each in rails if each.failed), None)
+    if rail is None:
         return
-    print(f"warmed {warmed:,} of {counted(len(hosts), 'host')} in {seconds:.1f} s")
-    if failed:
-        print(paint("failed:", "red"), printable(fold(failed)))
-        for reason, names in by_reason.items():
-            which = f"{fold(names)}: " if len(by_reason) > 1 else ""
-            print(" ", printable(which + reason))
+    name = apply_template(rail.template, next(iter(rail.failed)))
+    flag = f"-f {arguments.format} " if arguments.format not in (None, "i") else ""
+    print(f"  `acme doctor {flag}{printable(name)}` looks into one of them")
+    if not (arguments.name or arguments.source) and any(
+        isinstance(error, libacm.BadSource) and guess(host).format == "n"
+        for host, error in rail.errors.items()
+    ):
+        print("  if these are Ethernet names, give the IPoIB ones, as in --name '{}-ib'")
