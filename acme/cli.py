@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "status": Subcommand("commands.status", "show what the daemon serves, and how well"),
     "usage": Subcommand("commands.usage", "show who asks for paths, and what that saves"),
     "doctor": Subcommand("doctor.main", "find what is wrong with a node, a path or a fleet"),
+    "report": Subcommand("report.main", "print one text to attach to a bug report"),
     "cache": Subcommand("commands.cache", "show, empty or fill the cache"),
     "hosts": Subcommand("commands.hosts", "print a hosts file for the whole subnet"),
     "check": Subcommand("commands.check", "check the configuration files"),

@@ -28,6 +28,7 @@ class Method(enum.IntEnum):
     SET = 0x02
     REPORT = 0x06
     GET_TABLE = 0x12
+    DELETE = 0x15
     GET_RESPONSE = 0x81
     REPORT_RESPONSE = 0x86
     GET_TABLE_RESPONSE = 0x92

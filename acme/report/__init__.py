@@ -1,0 +1,1 @@
+"""`acme report`: everything that a bug report needs, in one text."""
