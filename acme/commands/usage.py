@@ -104,15 +104,18 @@ def summary(report: UsageReport) -> str:
     period = f"in the last {duration(time.time() - report.since)}"
     total = of_this_node(report.totals)
     if not total.requests:
-        return f"Nothing on this node uses ibacm: no program or kernel service asked {period}."
+        return (
+            "Nothing on this node uses ibacm:"
+            f" no program or kernel service has asked for a path {period}."
+        )
     kinds = {Kind.PROGRAM: "programs", Kind.KERNEL: "the kernel"}
     who = [name for kind, name in kinds.items() if report.totals.get(kind, Tally()).requests]
     outcomes = []
     if total.requests > total.declined:
         outcomes.append(f"saved {counted(total.queries_saved, 'SA query', 'SA queries')}")
     if total.declined:
-        verb = "is only observing, and" if report.observing else "while it was observing"
-        outcomes.append(f"{verb} would have answered {_share_of_declined(total)} from its cache")
+        when = "is only observing" if report.observing else "while it was observing"
+        outcomes.append(f"{when}, its cache would have answered {_share_of_declined(total)}")
     return (
         f"{' and '.join(who).capitalize()} asked for {counted(total.requests, 'path')} {period};"
         f" ibacm {', and '.join(outcomes)}{_verdict(total)}."
