@@ -43,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.simulate:
             from .simulate.simulation import simulate
 
-            return simulate(arguments.simulate, arguments.port or _DEFAULT_PORT)
+            return simulate(
+                arguments.simulate, arguments.port or _DEFAULT_PORT, arguments.rails or [1]
+            )
 
         launch = Launch.of(arguments.options, arguments.addresses, arguments.systemd)
         if arguments.dry_run:
@@ -99,7 +101,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=_from_one_to(65535),
         help=f"the TCP port of the simulated hosts (default: {_DEFAULT_PORT})",
     )
+    add(
+        "--rails",
+        metavar="R[,R...]",
+        type=lambda text: [_from_one_to(255)(word) for word in text.split(",")],
+        help="how many adapters each simulated host has on each subnet, such as 8,1 (default: 1)",
+    )
     arguments = parser.parse_args(argv)
+    if arguments.rails and not arguments.simulate:
+        parser.error("--rails goes with --simulate")
     if arguments.port and not arguments.simulate:
         parser.error("--port goes with --simulate; a real daemon has the option server_port")
     is_daemon = not arguments.simulate and arguments.install_files is None

@@ -70,11 +70,12 @@ class Daemon:
         node_query = NodeQueries(self.resolver).answer
         self.server = Server(self.resolver, self._replies, node_query, linger=not shares_process)
         if snapshot:
-            self.resolver.devices.on_open = Restorer(self.context, snapshot, boot_time).restore
+            devices = self.resolver.devices
+            devices.on_open = Restorer(self.context, devices, snapshot, boot_time).restore
 
     def snapshot(self) -> bytes:
         """The caches and the counters, for the next daemon."""
-        return take_snapshot(self.context, self.resolver.devices.ports, self._boot_time())
+        return take_snapshot(self.context, self.resolver.devices, self._boot_time())
 
     async def run(
         self, sockets: Sockets, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from ibacm.admin.protocol import Command
-from ibacm.admin.schema import EndpointStatus, LoggedError, LookupTimes, Status
+from ibacm.admin.schema import EndpointStatus, LoggedError, LookupTimes, PortStatus, Status
 from libacm.addresses import printable
 
 from .. import subcommands
@@ -107,15 +107,16 @@ def _time(seconds: float) -> str:
 
 
 def _ports(status: Status) -> Iterator[str]:
-    transports = {port.port_name: port.sa_transport for port in status.ports}
+    ports = {port.port_name: port for port in status.ports}
     for endpoint in status.endpoints:
-        yield from _endpoint(endpoint, transports.get(endpoint.port_name) == "umad")
+        yield from _endpoint(endpoint, ports.get(endpoint.port_name))
     served = {endpoint.port_name for endpoint in status.endpoints}
     idle = [
         f"{port.port_name} {'has no address' if port.active else 'is not active'}"
         for port in status.ports
         if port.port_name not in served
     ]
+    idle += [f"{port.port_name} has gone" for port in status.missing_ports]
     idle += [printable(f"{name}: {text}") for name, text in status.device_problems.items()]
     if not served:
         yield "\n" + paint("No endpoint, so nothing resolves. `acme doctor` says why.", "red")
@@ -124,10 +125,14 @@ def _ports(status: Status) -> Iterator[str]:
     yield from idle
 
 
-def _endpoint(endpoint: EndpointStatus, uses_umad: bool) -> Iterator[str]:
+def _endpoint(endpoint: EndpointStatus, port: PortStatus | None) -> Iterator[str]:
+    uses_umad = bool(port and port.sa_transport == "umad")
     yield "\n" + paint(endpoint.name, "bold")
     sm = f"SM at LID {endpoint.sm_lid}" + ", through umad" * uses_umad
     yield _field("port", f"LID {endpoint.lid}, GID {endpoint.gid}, {sm}")
+    if port and port.rate_gbps and port.mtu_bytes:
+        subnet = f", subnet {port.subnet}" if port.subnet else ""
+        yield _field("link", f"{port.rate_gbps:g} Gb/s, MTU {port.mtu_bytes}{subnet}")
     yield _field("addresses", ", ".join(endpoint.addresses))
     if endpoint.group_problem:
         yield _field("group", "") + paint(printable(endpoint.group_problem), "red")

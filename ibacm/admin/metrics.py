@@ -29,6 +29,9 @@ _PORT_METRICS = [
     ("ibacm_port_active", "active", "Whether the InfiniBand port is active."),
     ("ibacm_port_lid", "lid", "The port's base LID."),
     ("ibacm_port_sm_lid", "sm_lid", "The LID of the port's subnet manager."),
+    ("ibacm_port_rate_bytes_per_second", "rate_bytes", "The active link's data rate."),
+    ("ibacm_port_mtu_bytes", "mtu_bytes", "The active link's MTU."),
+    ("ibacm_port_used", "was_used", "Whether the port has been active since the last cold start."),
     ("ibacm_port_events_total", "events", "Port events, such as a new link, LID or SM."),
     (
         "ibacm_port_sa_answer_time_seconds",
@@ -71,6 +74,12 @@ def metrics_of(status: Status | None) -> Iterator[Metric]:
         yield from _of_the_daemon(status)
         yield from _of_the_endpoints(status)
         yield from _of_the_ports(status.ports)
+        yield _family(
+            "ibacm_port_missing",
+            "1 for a port that has been active, and whose adapter has gone.",
+            _PORT_LABELS,
+            ((_port_labels(port), 1) for port in status.missing_ports),
+        )
         yield _of_the_lookups(status.lookups)
 
 

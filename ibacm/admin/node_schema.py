@@ -12,7 +12,7 @@ import attrs
 from libacm.wire import Counters
 
 from ..fabric.links import Link
-from .schema import EndpointId, EndpointStatus, PortStatus, UnservedAddress
+from .schema import EndpointId, EndpointStatus, MissingPort, PortStatus, UnservedAddress
 
 
 class Question(enum.IntEnum):
@@ -28,6 +28,7 @@ class NodeStatus:
     uptime_seconds: Optional[float] = None
     options: list[str] = attrs.Factory(list)  # those that concern peers, as lines of the file
     ports: list[PortStatus] = attrs.Factory(list)
+    missing_ports: list[MissingPort] = attrs.Factory(list)
     links: list[Link] = attrs.Factory(list)  # of the ports that are not active
     unserved_addresses: list[UnservedAddress] = attrs.Factory(list)
     truncated: bool = False  # some list was too long for one reply

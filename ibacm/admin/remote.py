@@ -26,7 +26,7 @@ from ..topology.endpoint import Endpoint
 from ..topology.resolver import Resolver
 from .node_schema import CacheContents, CachedAddress, NodeStatus, Question
 from .schema import to_json
-from .status import endpoint_statuses, identify, port_status, unserved_addresses
+from .status import endpoint_statuses, identify, missing_ports, port_statuses, unserved_addresses
 
 _OPTIONS = "addr_prot", "route_prot", "min_mtu", "min_rate"
 _MAX_BODY = wire.MAX_REPLY - wire.HEADER.size
@@ -55,7 +55,7 @@ class NodeQueries:
 
     def _collect(self) -> NodeStatus:
         resolver, context = self._resolver, self._resolver.context
-        ports = [port_status(port) for port in resolver.devices.ports]
+        ports = port_statuses(resolver.devices)
         inactive = {port.port_name for port in ports if not port.active}
         return NodeStatus(
             version=__version__,
@@ -63,6 +63,7 @@ class NodeQueries:
             counters=context.totals.read(),
             options=[context.options.line(name) for name in _OPTIONS],
             ports=ports,
+            missing_ports=missing_ports(resolver.devices),
             links=[each for each in read_links() if each.port_name in inactive] if inactive else [],
             endpoints=endpoint_statuses(resolver, {each: {} for each in resolver.endpoints}),
             unserved_addresses=unserved_addresses(resolver),
@@ -120,6 +121,7 @@ def _encode_to_fit(status: NodeStatus) -> bytes:
         status = attrs.evolve(
             status,
             ports=status.ports[:most],
+            missing_ports=status.missing_ports[:most],
             links=status.links[:most],
             endpoints=endpoints,
             unserved_addresses=status.unserved_addresses[:most],

@@ -53,7 +53,25 @@ class PortStatus(PortId):
     sa_answer_time: Optional[float] = None  # of its last answer, in Unix time; 0 for never
     sa_timeout_time: Optional[float] = None  # likewise, of the last query that timed out
     events: Optional[int] = None
+    rate_gbps: Optional[float] = None  # of the link, while the port is active
+    mtu_bytes: Optional[int] = None  # likewise
+    was_used: Optional[bool] = None  # it has been active since the last cold start
+    # The port GUID of the master SM, or of the last that the port had. A node with one active
+    # port does not ask for it.
+    subnet: Optional[str] = None
     locked_memory_refused: bool = False  # the cause of `sa_problem` is the limit on locked memory
+
+    @property
+    def rate_bytes(self) -> Optional[float]:
+        """A second, the unit of Prometheus."""
+        return self.rate_gbps and self.rate_gbps * 1e9 / 8
+
+
+@attrs.frozen(kw_only=True)
+class MissingPort(PortId):
+    """A port that has been active, and whose adapter has gone or cannot be opened."""
+
+    subnet: Optional[str] = None
 
 
 @attrs.frozen(kw_only=True)
@@ -174,6 +192,7 @@ class Status(Hello):
     stale_answers: int
     last_errors: list[LoggedError]
     client_limits: Optional[ClientLimits] = None
+    missing_ports: list[MissingPort] = attrs.Factory(list)
 
 
 @attrs.frozen(kw_only=True)

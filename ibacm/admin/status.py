@@ -10,11 +10,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import attrs
 import trio
 
+from libacm.path import MTU_BYTES, RATE_GBPS
+
 from .. import __version__, privileges
 from ..base.counters import LATENCY_BOUNDS, Histogram, Stage
 from ..config.options import Options
 from ..resolve.prefetch import TableFetch
 from ..serve.server import Server
+from ..topology.devices import Devices
 from ..topology.endpoint import Endpoint
 from ..topology.port import Port
 from ..topology.resolver import Resolver
@@ -32,6 +35,7 @@ from .schema import (
     Hello,
     LoggedError,
     LookupTimes,
+    MissingPort,
     PortStatus,
     Source,
     Status,
@@ -115,7 +119,8 @@ async def report_status(daemon: ServedDaemon, take_turn: TakeTurn) -> Status:
         options=changed_options(context.options, Options()),
         clients=daemon.server.client_count,
         device_problems=resolver.devices.problems,
-        ports=[port_status(port) for port in resolver.devices.ports],
+        ports=port_statuses(resolver.devices),
+        missing_ports=missing_ports(resolver.devices),
         endpoints=endpoint_statuses(resolver, counts),
         unserved_addresses=unserved_addresses(resolver),
         counters=counters,
@@ -142,7 +147,18 @@ def client_limits(server: Server) -> ClientLimits:
     )
 
 
-def port_status(port: Port) -> PortStatus:
+def port_statuses(devices: Devices) -> list[PortStatus]:
+    return [_port_status(port, devices) for port in devices.ports]
+
+
+def missing_ports(devices: Devices) -> list[MissingPort]:
+    return [
+        MissingPort(device=each.device, port=each.port, subnet=each.subnet)
+        for each in devices.history.missing(devices.ports)
+    ]
+
+
+def _port_status(port: Port, devices: Devices) -> PortStatus:
     return PortStatus(
         device=port.device_name,
         port=port.number,
@@ -155,6 +171,10 @@ def port_status(port: Port) -> PortStatus:
         sa_answer_time=port.sa.answer_time,
         sa_timeout_time=port.sa.timeout_time,
         events=port.events,
+        rate_gbps=RATE_GBPS.get(port.state.rate) if port.state.active else None,
+        mtu_bytes=MTU_BYTES.get(port.state.mtu) if port.state.active else None,
+        was_used=devices.history.of(port) is not None,
+        subnet=devices.history.subnet_of(port),
         locked_memory_refused=port.sa_channel.locked_memory_refused,
     )
 

@@ -1,4 +1,4 @@
-"""A made-up computer on a simulated subnet: its adapters, and the operating system around them."""
+"""A made-up computer on simulated subnets: its adapters, and the operating system around them."""
 
 from __future__ import annotations
 
@@ -17,35 +17,72 @@ from ..fabric.simulated.subnet import Subnet
 
 DEVICE = "ibsim0"
 _FIRST_LID = 10
-MOST_HOSTS = FIRST_MULTICAST_LID - 1 - _FIRST_LID
+MOST_RAILS = 32
+_LIDS_PER_RAIL = 1500  # so that a host's ports on one subnet do not have another host's LIDs
 _GUID_BASE = 0x0200_0000_0000_0000
 _LINK_LOCAL = bytes.fromhex("fe80000000000000")
 _PREFIX_BYTES = {AddressType.IPV4: 3, AddressType.IPV6: 8}
 
 
-class SimulatedMachine:
-    """Host `number`, with one active port. It is its own `Host`, and `fabric` is its `Fabric`."""
+def most_hosts(rails: int) -> int:
+    """How many hosts a subnet has LIDs for, if each has `rails` ports on it."""
+    return _LIDS_PER_RAIL if rails > 1 else FIRST_MULTICAST_LID - 1 - _FIRST_LID
 
-    def __init__(self, subnet: Subnet, number: int, pkeys: Sequence[int] = (0xFFFF,)) -> None:
+
+class SimulatedMachine:
+    """Host `number`. It is its own `Host`, and `fabric` is its `Fabric`.
+
+    Its adapter ibsim0 is on `subnet`, and ibsim1 and so on are on each of `more_rails`.
+    """
+
+    def __init__(
+        self,
+        subnet: Subnet,
+        number: int,
+        pkeys: Sequence[int] = (0xFFFF,),
+        more_rails: Sequence[Subnet] = (),
+    ) -> None:
         self.subnet = subnet
         self.name = f"host{number}"
         self.fabric = SimulatedFabric()
         self.neighbours: dict[Address, Gid] = {}
+        self.interfaces: list[InterfaceAddress] = []
+        self.rails: list[SimulatedPort] = []
         self._network_changed = Signal()
         self._devices_changed = Signal()
-        guid = _GUID_BASE + (number << 8)
-        self.port = self.add_port(
-            self.add_adapter(DEVICE, guid), guid + 1, _FIRST_LID + number, pkeys
-        )
-        ips = [f"192.0.2.{number}"] * (number < 255) + [f"2001:db8::{number}"] * (number < 10_000)
-        self.interfaces = [
-            InterfaceAddress(Address.of(ip), self.port.state.gid, 0xFFFF) for ip in ips
-        ]
+        for each in subnet, *more_rails:
+            self._add_rail(each, number, pkeys)
+        self.port = self.rails[0]
+
+    def _add_rail(self, subnet: Subnet, number: int, pkeys: Sequence[int]) -> None:
+        rail = len(self.rails)
+        guid = _GUID_BASE + (number << 8) + 2 * rail
+        lid = _FIRST_LID + number + _LIDS_PER_RAIL * sum(p.subnet is subnet for p in self.rails)
+        port = self.add_port(self.add_adapter(f"ibsim{rail}", guid), guid + 1, lid, pkeys, subnet)
+        self.rails.append(port)
+        ips = [f"192.0.2.{number}"] * (number < 255 and not rail)
+        ips += [f"2001:db8:{rail}::{number}"] * (number < 10_000)
+        self.interfaces += [InterfaceAddress(Address.of(ip), port.state.gid, 0xFFFF) for ip in ips]
 
     @property
-    def address_lines(self) -> tuple[AddressLine, ...]:
+    def address_lines(self) -> tuple[AddressLine, ...] | None:
+        """Its address file. With several rails it has none, and so the default names."""
+        if len(self.rails) > 1:
+            return None
         addresses = [Address.name(self.name), *(each.address for each in self.interfaces)]
         return tuple(AddressLine(address, str(address), DEVICE, 1, None) for address in addresses)
+
+    def remove_adapter(self, adapter: Adapter) -> None:
+        self.fabric.remove(adapter)
+        self.note_device_change()
+
+    def restore_adapter(self, adapter: Adapter) -> None:
+        """One that was removed comes back, and is listed last."""
+        self.fabric.adapters.append(adapter)
+        adapter.is_present = True
+        for port in adapter.ports:
+            port.subnet.change(port, active=True)
+        self.note_device_change()
 
     def add_adapter(self, name: str, guid: int) -> Adapter:
         adapter = Adapter(name, guid, f"{self.name} {name}")
@@ -54,16 +91,21 @@ class SimulatedMachine:
         return adapter
 
     def add_port(
-        self, adapter: Adapter, guid: int, lid: int, pkeys: Sequence[int] = (0xFFFF,)
+        self,
+        adapter: Adapter,
+        guid: int,
+        lid: int,
+        pkeys: Sequence[int] = (0xFFFF,),
+        subnet: Subnet | None = None,
     ) -> SimulatedPort:
         """4x SDR, with an MTU of 2048."""
         gid = Gid(_LINK_LOCAL + guid.to_bytes(8, "big"))
         state = PortState(
             False, lid, gids=(gid,), pkeys=tuple(pkeys), mtu=4, rate=3, subnet_timeout=18
         )
-        port = SimulatedPort(self.subnet, adapter, len(adapter.ports) + 1, state)
+        port = SimulatedPort(subnet or self.subnet, adapter, len(adapter.ports) + 1, state)
         adapter.ports.append(port)
-        self.subnet.change(port, active=True)
+        port.subnet.change(port, active=True)
         return port
 
     def note_device_change(self) -> None:

@@ -12,6 +12,7 @@ import ipaddress
 import logging
 import resource
 import socket
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import trio
@@ -27,11 +28,11 @@ from ..daemon import Daemon, Sockets
 from ..fabric.simulated.subnet import Subnet
 from ..service import process
 from ..service.errors import ServiceError, trying_to
-from .machine import MOST_HOSTS, SimulatedMachine
+from .machine import MOST_RAILS, SimulatedMachine, most_hosts
 
 _BEFORE_FIRST_HOST = ipaddress.IPv4Address("127.61.25.0")  # no real host name points here
 _DESCRIPTORS_PER_HOST = 3  # a listener, an epoll set and a client
-_SPARE_DESCRIPTORS = 64  # half of them for connections to the one control socket
+_OTHER_DESCRIPTORS = 64  # half of them for connections to the one control socket
 
 
 class _HostLog(logging.Logger):
@@ -46,17 +47,22 @@ def service_address(number: int) -> str:
     return str(_BEFORE_FIRST_HOST + number)
 
 
-def simulate(count: int, port: int) -> int:
-    """Serve until SIGTERM or SIGINT. Raises `ServiceError`."""
+def simulate(count: int, port: int, rails: Sequence[int] = (1,)) -> int:
+    """Serve until SIGTERM or SIGINT. Each host has `rails[k]` ports on subnet k.
+
+    Raises `ServiceError`.
+    """
     allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if count > MOST_HOSTS:
-        raise ServiceError(f"a subnet has LIDs for at most {MOST_HOSTS} simulated hosts")
-    if count * _DESCRIPTORS_PER_HOST + _SPARE_DESCRIPTORS > allowed:
+    if sum(rails) > MOST_RAILS:
+        raise ServiceError(f"a simulated host has at most {MOST_RAILS} rails")
+    if count > (most := most_hosts(max(rails))):
+        raise ServiceError(f"a subnet has LIDs for at most {most} simulated hosts")
+    if count * _DESCRIPTORS_PER_HOST + _OTHER_DESCRIPTORS > allowed:
         raise ServiceError(f"{count} hosts need more than {allowed} open files; raise `ulimit -n`")
     with ExitStack() as cleanup:
         listeners = [cleanup.enter_context(_listen(k, port)) for k in range(1, count + 1)]
         control = cleanup.enter_context(_listen_for_control(port))
-        trio.run(_serve, listeners, control, port, process.defer_stop_signals())
+        trio.run(_serve, listeners, control, port, rails, process.defer_stop_signals())
     return 0
 
 
@@ -74,26 +80,34 @@ def _listen_for_control(port: int) -> socket.socket:
 
 
 async def _serve(
-    listeners: list[socket.socket], control: socket.socket, port: int, early_stops: list[int]
+    listeners: list[socket.socket],
+    control: socket.socket,
+    port: int,
+    rails: Sequence[int],
+    early_stops: list[int],
 ) -> None:
     with trio.open_signal_receiver(*process.STOP_SIGNALS) as signals:
         if early_stops:
             return
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_run_subnet, listeners, control, port)
+            nursery.start_soon(_run_hosts, listeners, control, port, rails)
             async for _ in signals:
                 nursery.cancel_scope.cancel()
 
 
-async def _run_subnet(listeners: list[socket.socket], control: socket.socket, port: int) -> None:
-    subnet = Subnet()
+async def _run_hosts(
+    listeners: list[socket.socket], control: socket.socket, port: int, rails: Sequence[int]
+) -> None:
+    subnets = [Subnet(number=number) for number in range(len(rails))]
+    first, *others = (subnet for subnet, count in zip(subnets, rails) for _ in range(count))
     served = {}
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(subnet.run)
+        for subnet in subnets:
+            nursery.start_soon(subnet.run)
         for number, listener in enumerate(listeners, 1):
-            machine = SimulatedMachine(subnet, number)
+            machine = SimulatedMachine(first, number, more_rails=others)
             # No address moves here, and one process would have to hear N² announcements.
             config = Config(Options(announce=False), machine.address_lines)
             log = _HostLog(machine.name, handler)

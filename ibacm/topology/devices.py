@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import NoReturn
@@ -28,6 +29,7 @@ from ..fabric.interface import (
     PortState,
 )
 from .endpoint import Endpoint
+from .history import PortHistory
 from .port import Addresses, OnOpen, Port
 
 _JOIN_TIMEOUT = 1.0
@@ -64,6 +66,7 @@ class Devices:
         self._lack = ""
         self._absent: set[str] = set()
         self.endpoints: list[Endpoint] = []
+        self.history = PortHistory()
         self.on_open: OnOpen = lambda port, endpoint: None
 
     @property
@@ -85,6 +88,7 @@ class Devices:
 
     def arrange(self, *, changed: bool = False) -> None:
         """Give every port the endpoints that the addresses call for."""
+        self.history.follow(self.ports)
         lines = self._address_lines()
         for adapter in self._adapters.values():
             for port in adapter.ports.values():
@@ -171,9 +175,7 @@ class Devices:
         adapter.open_at, adapter.problem, adapter.port_count = math.inf, "", device.port_count
         for number, state in states.items():
             if state:
-                adapter.ports[number] = Port(
-                    self._context, device, adapter.name, number, self.on_open
-                )
+                adapter.ports[number] = self._new_port(adapter, device, number)
                 adapter.ports[number].take_state(state)
         if adapter.ports:
             adapter.device, adapter.scope = device, trio.CancelScope()
@@ -181,6 +183,10 @@ class Devices:
         else:
             # Holding an Ethernet device open would only block its removal.
             device.close()
+
+    def _new_port(self, adapter: _Adapter, device: Device, number: int) -> Port:
+        on_subnet = functools.partial(self.arrange, changed=True)
+        return Port(self._context, device, adapter.name, number, self.on_open, on_subnet)
 
     def _shut(self, adapter: _Adapter) -> None:
         ports, adapter.ports, adapter.device = adapter.ports, {}, None
@@ -230,9 +236,7 @@ class Devices:
             except Exception:
                 self._context.log.exception("%s: internal error; starting the port again", port)
             if adapter.device is device:
-                fresh = adapter.ports[number] = Port(
-                    self._context, device, adapter.name, number, self.on_open
-                )
+                fresh = adapter.ports[number] = self._new_port(adapter, device, number)
                 state = port.state
                 port.close()
                 fresh.take_event(state)

@@ -22,6 +22,7 @@ from ..sa.channel import SaChannel
 from ..sa.client import SaClient
 from ..sa.fallback import fall_back_to_umad
 from ..sa.notices import Notices
+from ..sa.subnet_id import SubnetId
 from .endpoint import Endpoint
 from .preloader import Preloader
 
@@ -32,7 +33,13 @@ OnOpen = Callable[["Port", Endpoint], None]  # is given each new endpoint, befor
 
 class Port:
     def __init__(
-        self, context: Context, device: Device, device_name: str, number: int, on_open: OnOpen
+        self,
+        context: Context,
+        device: Device,
+        device_name: str,
+        number: int,
+        on_open: OnOpen,
+        on_subnet: Callable[[], None],
     ) -> None:
         self._on_open = on_open
         self._context = context
@@ -42,6 +49,7 @@ class Port:
         self.state = PortState(active=False)
         self.sa_channel = SaChannel(context, device, number, self.__str__)
         self.sa = SaClient(context, self.sa_channel)
+        self.subnet = SubnetId(self.sa, context.random, on_subnet)
         self._notices = Notices(
             context,
             self.sa_channel,
@@ -92,6 +100,7 @@ class Port:
             self._close_endpoints()
         self.sa_channel.follow(state)
         self.sa.restart()
+        self.subnet.follow(state)
         self._notices.renew()
         for partition, endpoint in list(self._endpoints.items()):
             if self._membership(partition) != (endpoint.info.pkey, endpoint.info.pkey_index):
@@ -136,6 +145,7 @@ class Port:
                 self.sa_channel.run, notices.renew, self._hear_sa, notices.unsubscribe
             )
             nursery.start_soon(self.sa.run)
+            nursery.start_soon(self.subnet.run)
             nursery.start_soon(fall_back_to_umad, self.sa_channel, self.sa)
             nursery.start_soon(self.preloader.run)
             nursery.start_soon(self.prefetcher.run)

@@ -7,13 +7,14 @@ SA still knows our group membership, which a new SM or a pulled cable would have
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import trio
 
 from ..base.context import Context
 from ..cache import snapshot
 from ..cache.snapshot import Document
+from .devices import Devices
 from .endpoint import Endpoint
 from .port import Port
 
@@ -23,20 +24,21 @@ LONGEST_GAP = 10.0  # announcements and notices are missed meanwhile
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
-def take_snapshot(context: Context, ports: Iterable[Port], boot_time: float) -> bytes:
-    now, ports = trio.current_time(), list(ports)
+def take_snapshot(context: Context, devices: Devices, boot_time: float) -> bytes:
+    now = trio.current_time()
     document = {
         "boot_time": boot_time,
         "counters": context.totals.dump(),
         "statistics": context.statistics.dump(),
         "first_lids": {guid.hex(): lid for guid, lid in context.first_lids.items()},
+        "used_ports": devices.history.dump(),
         "endpoints": {
             _identity(endpoint): {
                 "port": _conditions(endpoint),
                 "route_file": port.preloader.dump(),
                 "cache": snapshot.dump_cache(endpoint.cache, now),
             }
-            for port in ports
+            for port in devices.ports
             for endpoint in port.endpoints
         },
     }
@@ -46,7 +48,9 @@ def take_snapshot(context: Context, ports: Iterable[Port], boot_time: float) -> 
 class Restorer:
     """Gives each endpoint its cache as it opens. Anything wrong means a cold cache."""
 
-    def __init__(self, context: Context, data: bytes, boot_time: Callable[[], float]) -> None:
+    def __init__(
+        self, context: Context, devices: Devices, data: bytes, boot_time: Callable[[], float]
+    ) -> None:
         self._context = context
         self._boot_time = boot_time
         self._saved_at = 0.0
@@ -58,6 +62,7 @@ class Restorer:
             context.statistics.restore(document["statistics"])
             for guid, lid in document["first_lids"].items():
                 context.first_lids[bytes.fromhex(guid)] = lid
+            devices.history.restore(document.get("used_ports", []))
             self._endpoints = dict(document["endpoints"])
         except _MALFORMED as error:
             self._give_up(error)

@@ -158,6 +158,20 @@ class Node:
         """Change the port and raise an event; with no changes, only raise it."""
         self.cluster.subnet.change(self.port, **changes)
 
+    @property
+    def rails(self):
+        return self.machine.rails
+
+    def change_rail(self, rail, **changes):
+        """`active=False` pulls its cable; `rate=2` slows its link to 2.5 Gb/s."""
+        self.rails[rail].subnet.change(self.rails[rail], **changes)
+
+    def remove_rail(self, rail):
+        self.machine.remove_adapter(self.rails[rail].adapter)
+
+    def restore_rail(self, rail):
+        self.machine.restore_adapter(self.rails[rail].adapter)
+
     def ask(self, destination, source=None, pending=None, **flags):
         """Ask as a client would, for a name, an IP, a LID, a Gid or a PathRecord. Awaitable."""
         if isinstance(destination, Gid):
@@ -218,14 +232,20 @@ class Cluster:
     packets: list = attrs.Factory(list)  # all that were sent, lost ones too
     options: dict = attrs.Factory(dict)  # for each daemon, unless it is given others
     lose: object = None  # a function that picks packets to lose
+    subnets: list = attrs.Factory(lambda self: [self.subnet], takes_self=True)
 
-    def add(self, pkeys=(0xFFFF,)):
-        """The next host, with no daemon yet."""
-        self.nodes.append(Node(self, SimulatedMachine(self.subnet, len(self.nodes) + 1, pkeys)))
+    def add(self, pkeys=(0xFFFF,), rails=(1,)):
+        """The next host, with no daemon yet. It has `rails[k]` adapters on `subnets[k]`."""
+        while len(self.subnets) < len(rails):
+            self.subnets.append(Subnet(self.subnet.random, len(self.subnets)))
+            self.subnets[-1].tap = self.tap
+            self.nursery.start_soon(self.subnets[-1].run)
+        first, *others = (each for each, count in zip(self.subnets, rails) for _ in range(count))
+        self.nodes.append(Node(self, SimulatedMachine(first, len(self.nodes) + 1, pkeys, others)))
         return self.nodes[-1]
 
-    async def start_hosts(self, count, **options):
-        return [await self.add().start(**options) for _ in range(count)]
+    async def start_hosts(self, count, rails=(1,), **options):
+        return [await self.add(rails=rails).start(**options) for _ in range(count)]
 
     def tap(self, packet):
         self.packets.append(packet)

@@ -34,13 +34,21 @@ from ...mad.sa import (
     parse_sa_mad,
 )
 from ...mad.tables import NODE_RECORD, NodeRecord, table_reply
-from ..interface import FIRST_MULTICAST_LID, FULL_MEMBER, PARTITION_MASK, Datagram, Target
+from ..interface import (
+    FIRST_MULTICAST_LID,
+    FULL_MEMBER,
+    PARTITION_MASK,
+    Datagram,
+    PortState,
+    Target,
+)
 from .adapter import SimulatedPort, may_talk
 
 if TYPE_CHECKING:
     from .subnet import Packet, Subnet
 
 _SM_PKEY = 0xFFFF
+_SM_PORT = PortState(active=True, pkeys=(_SM_PKEY,), mtu=4, rate=3)
 _PACKET_LIFETIME = 18
 _UNSUPPORTED = 0x0C
 _REPORT_TRIES = 4
@@ -201,17 +209,19 @@ class SimulatedSa:
                 records.append(NODE_RECORD.encode(record))
         return records
 
-    def _port(self, gid: Gid, lid: int) -> SimulatedPort:
+    def _port(self, gid: Gid, lid: int) -> PortState:
         if gid == NO_GID and not lid:
             raise _Refusal(SaStatus.TOO_MANY_RECORDS)
+        if (gid, lid) == (NO_GID, self._subnet.sm_lid):
+            return attrs.evolve(_SM_PORT, lid=lid, gids=(self._subnet.sm_gid,))
         port = self._subnet.port_at(lid) if gid == NO_GID else self._subnet.port_with(gid)
         if port is None or (lid and not port.state.owns_lid(lid)):
             raise _Refusal(SaStatus.NO_RECORDS)
-        return port
+        return port.state
 
     def find_path(self, query: PathRecord) -> PathRecord:
-        source = self._port(query.sgid, query.slid).state
-        destination = self._port(query.dgid, query.dlid).state
+        source = self._port(query.sgid, query.slid)
+        destination = self._port(query.dgid, query.dlid)
         pkeys = [
             pkey
             for pkey in source.pkeys

@@ -33,7 +33,9 @@ class Packet:
 
 
 class Subnet:
-    def __init__(self, random: Random | None = None) -> None:
+    def __init__(self, random: Random | None = None, number: int = 0) -> None:
+        """Subnets differ in their SMs' GUIDs, by `number`. All have the prefix fe80::."""
+        self._number = number
         self.random = random or Random()
         self.sa = SimulatedSa(self)
         self.sm_lid = SM_LID
@@ -52,6 +54,11 @@ class Subnet:
     def ports(self) -> list[SimulatedPort]:
         """Those that are active."""
         return list(dict.fromkeys(self._by_gid.values()))
+
+    @property
+    def sm_gid(self) -> Gid:
+        """An SM at another LID is on another port."""
+        return Gid(f"fe80::100:0:{self._number:x}:{self.sm_lid:x}")
 
     @property
     def top_lid(self) -> int:
@@ -80,6 +87,10 @@ class Subnet:
         port.raise_event()
         if was_active != new.active:
             self.sa.report(port)
+
+    def stop_sm(self) -> None:
+        """Ports stay active and switches keep forwarding, but the SA answers nobody."""
+        self.sa.is_running = False
 
     def restart_sm(self, lid: int | None = None) -> None:
         """A new SM knows no groups and no subscriptions, and tells every port to register again."""

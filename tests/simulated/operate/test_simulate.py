@@ -64,3 +64,16 @@ def test_every_subcommand_works_and_each_host_has_its_own_cache(simulation, caps
 def test_a_host_that_is_not_simulated_is_an_error(simulation, subcommand, capsys):
     assert cli.main([subcommand, "-S", f"127.61.25.4:{simulation[0]}"]) == 3
     assert "no host at that address" in capsys.readouterr().err
+
+
+def test_hosts_can_have_rails_on_several_subnets(capsys):
+    with reserved_port("127.61.25.1") as port:
+        command = [sys.executable, "-m", "ibacm", "--simulate", "2", "--rails", "8,1"]
+        with subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.PIPE) as process:
+            try:
+                process.stdout.readline()
+                assert cli.main(["status", "-S", f"127.61.25.2:{port}", "--json"]) == 0
+            finally:
+                process.terminate()
+    lids = [each["lid"] for each in json.loads(capsys.readouterr().out)["endpoints"]]
+    assert lids[::-1] == [*range(12, 12_000, 1500), 12]
