@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 import time
+
+import attrs
 
 from ibacm.admin.protocol import Command
 from ibacm.admin.schema import Hello
 from libacm.addresses import printable
 
 from .. import subcommands
-from ..control import Control, Failure, NoDaemon
+from ..control import Control, Failure, NoDaemon, Stuck
 from ..terminal import Parser, paint, print_json
 
 _TIMEOUT = 80.0  # the daemon allows the new program 60 s to prove that it starts
+# While there is no control socket, a try waits on the clients' one, which may be full.
+_TRY_SECONDS = 2.0
 
 _HELP = subcommands.described(
     "Have the daemon run the program that is now installed, with every option as the files now"
@@ -60,10 +65,14 @@ def _wait_for_successor(control: Control, old: Hello) -> Hello:
     deadline = time.monotonic() + control.timeout
     while time.monotonic() < deadline:
         try:
-            hello = control.hello()
+            hello = attrs.evolve(control, timeout=_TRY_SECONDS).hello()
+            if hello.start_time != old.start_time:
+                return hello
+        except Stuck:
+            pass
         except NoDaemon as absence:
-            raise Failure(f"the daemon did not come back; see its log ({absence})") from None
-        if hello.start_time != old.start_time:
-            return hello
+            # A restart keeps the PID, so while that process lives it is still starting.
+            if not os.path.exists(f"/proc/{old.pid}/exe"):
+                raise Failure(f"the daemon did not come back; see its log ({absence})") from None
         time.sleep(0.02)
-    raise Failure(f"the daemon has not restarted in {control.timeout:g} s; see its log")
+    raise Failure(f"the new program has not answered in {control.timeout:g} s; see its log")

@@ -48,6 +48,7 @@ class Handover:
         self._shares = Shares(MOST_STORED)
         self._due = trio.Event()
         self.descriptors: list[int] = []  # the clients', while no server has them
+        self.kernel_waiting: dict[Hashable, bytes] = {}
         inodes = set()
         for fd in *stored, *others:
             if (inode := os.fstat(fd).st_ino) in inodes:
@@ -69,6 +70,7 @@ class Handover:
         Only a `rewrite` records them, since after a crash the kernel times out and asks the SA.
         """
         connection = Connection(sock.fileno())
+        self.kernel_waiting = connection.waiting
         connection.waiting.update(enumerate(self.restore(connection).waiting.elements()))
         return connection.waiting
 

@@ -21,7 +21,8 @@ class Role(enum.Enum):
     UNIT = "unit"  # ibacm.socket's, whatever name it gives them
     LISTENER = "_listener"
     METRICS = "_metrics"
-    KERNEL = "_kernel"
+    CONTROL = "_control"  # never stored
+    KERNEL = "_kernel"  # stored only by 0.2.0
     LOCK = "_lock"
     JOURNAL = "_journal"
     SNAPSHOT = "_snapshot"

@@ -87,9 +87,11 @@ class Service:
         if self._has_store:
             store = functools.partial(self._systemd.store, Role.CLIENT)
             self._systemd.store(Role.JOURNAL, [journal.fd])
-            for role in Role.LISTENER, Role.METRICS, Role.KERNEL:
+            for role in Role.LISTENER, Role.METRICS:
                 self._systemd.replace(role, self._sockets.by_role[role])
-            for role in Role.PACKED_CLIENTS, Role.SNAPSHOT:
+            # Not the kernel's socket: SELinux forbids systemd to hold it, and while nobody
+            # listens the kernel asks the SA at once, instead of after a time-out.
+            for role in Role.KERNEL, Role.PACKED_CLIENTS, Role.SNAPSHOT:
                 self._systemd.replace(role, [])
         handover = Handover(journal, log, inherited[Role.CLIENT], others, store)
         if inherited[Role.JOURNAL]:
@@ -110,7 +112,7 @@ class Service:
             self._leave_to_systemd()
             return None
         self._systemd.allow_time_to_start()
-        self._sockets.listeners.keeps_files = True
+        self._sockets.listeners.keep_files(with_control=True)
         passed_on = self._pack(with_stored=True)
         passed_on.update(self._sockets.duplicates())
         passed_on[Role.JOURNAL] = [self._handover.journal.fd]
@@ -120,7 +122,7 @@ class Service:
     def _leave_to_systemd(self) -> None:
         """It does not say whether it will start us again. If not, it closes all that it holds."""
         if self._has_store:
-            self._sockets.listeners.keeps_files = True
+            self._sockets.listeners.keep_files(with_control=False)
             for role, fds in self._pack(with_stored=False).items():
                 self._systemd.store(role, fds)
 
@@ -159,6 +161,8 @@ class Service:
     def _stop(self) -> None:
         """In one step, since the cancellation empties the cache and fails the lookups."""
         daemon, self._daemon = self._daemon, None
+        if not self._is_restarting:
+            self._sockets.stop_serving_kernel(self._handover.kernel_waiting)
         if daemon and (self._is_restarting or self._has_store):
             daemon.server.hand_over()
             try:

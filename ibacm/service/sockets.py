@@ -7,12 +7,13 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ibacm.admin.protocol import CONTROL_SOCKET
 from ibacm.config.options import Options
+from ibacm.kernel import ls_messages, netlink
 from ibacm.serve import local_service
 
 from .descriptors import Descriptors, Role, sort_unit_sockets
@@ -45,13 +46,16 @@ class NodeSockets:
             return [cleanup.enter_context(socket.socket(fileno=fd)) for fd in fds]
 
         units, units_kernel = sort_unit_sockets(inherited.pop(Role.UNIT, []))
-        self.listeners = Listeners(cleanup, log, previous=take(Role.LISTENER))
+        is_restart = bool(inherited[Role.JOURNAL])
+        self.listeners = Listeners(
+            cleanup, log, previous=take(Role.LISTENER), is_restart=is_restart
+        )
         if under_systemd:
             self.clients = self.listeners.adopt(units, options)
         else:
             self.clients = self.listeners.open(options)
         self.metrics = self.listeners.open_metrics(options, take(Role.METRICS))
-        self.control = self.listeners.open_control()
+        self.control = self.listeners.open_control(take(Role.CONTROL))
 
         self.kernel = units_kernel or next(iter(take(Role.KERNEL)), None)
         self.kernel = self.kernel or local_service.open_socket(log)
@@ -64,8 +68,25 @@ class NodeSockets:
             Role.UNIT: _descriptors([*units, units_kernel]),
             Role.LISTENER: _descriptors(sock for sock in self.clients if sock not in units),
             Role.METRICS: _descriptors(self.metrics),
+            Role.CONTROL: _descriptors([self.control]),
             Role.KERNEL: _descriptors([] if units_kernel else [self.kernel]),
         }
+
+    def stop_serving_kernel(self, waiting: dict[Hashable, bytes]) -> None:
+        """Send its open requests to the SA now, unless ibacm.socket keeps them for a successor."""
+        if not (self.kernel and self.by_role[Role.KERNEL]):
+            return
+        with suppress(OSError):  # the kernel then asks the SA after its time-out
+            netlink.set_membership(self.kernel, ls_messages.GROUP, False)
+            self.kernel.setblocking(False)
+            datagrams = list(waiting.values())
+            waiting.clear()
+            while unread := netlink.pending(self.kernel).datagrams:
+                datagrams += unread
+            for datagram in datagrams:
+                for request in netlink.messages(datagram):
+                    if request.type == ls_messages.RESOLVE:
+                        netlink.send(self.kernel, ls_messages.failure(request))
 
     def duplicates(self) -> Descriptors:
         """For the next program: these outlive `cleanup`."""
@@ -86,37 +107,54 @@ class Listeners:
         log: logging.Logger,
         folder: Path = RUN_FOLDER,
         previous: Sequence[socket.socket] = (),
+        is_restart: bool = False,
     ) -> None:
         """`previous` are the listeners for clients of the daemon that this one replaces."""
         self._cleanup = cleanup
         self._log = log
         self._folder = folder
         self._previous = list(previous)
+        self._is_restart = is_restart
         self.accepted: list[int] = []  # clients that were queued at a listener that is now closed
-        self.keeps_files = False  # for a successor
+        self._kept_files: set[str] = set()
+
+    def keep_files(self, *, with_control: bool) -> None:
+        """Leave the files at exit, since a successor gets their sockets."""
+        self._kept_files = {_SOCKET, _SOCKET_LINK, _PORT_FILE, _PORT_LINK}
+        if with_control:
+            self._kept_files.add(CONTROL_SOCKET)
 
     def open(self, options: Options) -> list[socket.socket]:
         """The unix socket, and TCP if `server_mode` asks for it."""
-        is_restart = bool(self._previous)
-        unix = self._reuse_unix()
+        unix = self._reuse(_SOCKET, self._previous)
         addresses = [(host, options.server_port) for host in _TCP_ADDRESSES[options.server_mode]]
         if not unix:
-            self._remove(_PORT_FILE, _PORT_LINK, _SOCKET, _SOCKET_LINK)
-        try:
+            with self._fatal_unless_restarting():
+                self._remove(_PORT_FILE, _PORT_LINK, _SOCKET, _SOCKET_LINK)
+        tcp = []
+        with self._fatal_unless_restarting():
             tcp = self._listen_on_all(addresses, self._previous, self.accepted)
-        except ServiceError as error:
-            if not is_restart:
-                raise
-            self._log.error("%s; serving only the unix socket", error)  # or every job would die
-            tcp = []
-        unix = unix or self.listen_on_unix(_SOCKET)
+        with self._fatal_unless_restarting():
+            unix = unix or self._listen_on_unix(_SOCKET)
         is_linked = not options.acme_plus_kernel_only
-        has_port = bool(tcp) and self._publish_port(options.server_port)
-        if not has_port:
-            self._remove(_PORT_FILE)
-        self._link(_PORT_LINK, _PORT_FILE, has_port and is_linked)
-        self._link(_SOCKET_LINK, _SOCKET, is_linked)
-        return [unix, *tcp]
+        with self._fatal_unless_restarting():
+            self._link(_SOCKET_LINK, _SOCKET, is_linked)
+        with self._fatal_unless_restarting():
+            has_port = bool(tcp) and self._publish_port(options.server_port)
+            if not has_port:
+                self._remove(_PORT_FILE)
+            self._link(_PORT_LINK, _PORT_FILE, has_port and is_linked)
+        return [unix, *tcp] if unix else tcp
+
+    @contextmanager
+    def _fatal_unless_restarting(self) -> Iterator[None]:
+        """Giving up during a restart would kill every job that is connected."""
+        try:
+            yield
+        except ServiceError as error:
+            if not self._is_restart:
+                raise
+            self._log.error("%s; serving without it", error)
 
     def adopt(self, inherited: Sequence[socket.socket], options: Options) -> list[socket.socket]:
         """The sockets from systemd, whose files stay its own, and ours if it has no unix socket."""
@@ -146,10 +184,10 @@ class Listeners:
             )
         return [*self.open(Options()), *inherited]
 
-    def open_control(self) -> socket.socket | None:
+    def open_control(self, previous: list[socket.socket]) -> socket.socket | None:
         """Jobs need neither this nor the metrics, so a failure is only logged."""
         try:
-            return self.listen_on_unix(CONTROL_SOCKET, is_passed_on=False)
+            return self._reuse(CONTROL_SOCKET, previous) or self._listen_on_unix(CONTROL_SOCKET)
         except ServiceError as error:
             self._log.warning("no control socket: %s", error)
             return None
@@ -173,23 +211,24 @@ class Listeners:
             self._log.warning("metrics_listen: %s", error)
             return []
 
-    def listen_on_unix(self, name: str, is_passed_on: bool = True) -> socket.socket:
+    def _listen_on_unix(self, name: str) -> socket.socket:
         """A socket that anyone may connect to, in place of whatever had its name."""
         path = self._folder / name
         self._remove(name)
         with trying_to(f"listen on {path}"):
             sock = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
             sock.bind(str(path))
-            self._remove_at_exit(path, is_passed_on)
+            self._remove_at_exit(path)
             path.chmod(0o777)
             sock.listen(_BACKLOG)
         return sock
 
-    def _reuse_unix(self) -> socket.socket | None:
-        for sock in self._previous:
+    def _reuse(self, name: str, previous: list[socket.socket]) -> socket.socket | None:
+        """Take the unix socket out of `previous`, if it still has its file."""
+        for sock in previous:
             if sock.family == socket.AF_UNIX and _can_be_reached(sock):
-                self._previous.remove(sock)
-                self._remove_at_exit(self._folder / _SOCKET)
+                previous.remove(sock)
+                self._remove_at_exit(self._folder / name)
                 sock.listen(_BACKLOG)  # so that its peers see our PID
                 return sock
         return None
@@ -238,12 +277,14 @@ class Listeners:
     def _publish_port(self, port: int) -> bool:
         path = self._folder / _PORT_FILE
         fresh = path.with_suffix(".new")
+        text = f"{port}\n".encode()
         try:
-            fresh.unlink(missing_ok=True)
-            with fresh.open("x") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(f"{port}\n")
-            fresh.replace(path)
+            if not (path.is_file() and path.read_bytes() == text):  # /run may be full
+                fresh.unlink(missing_ok=True)
+                with fresh.open("xb") as file:
+                    os.fchmod(file.fileno(), 0o644)
+                    file.write(text)
+                fresh.replace(path)
         except OSError as error:
             # Local clients still find the unix socket.
             self._remove(fresh.name)
@@ -268,11 +309,11 @@ class Listeners:
             with trying_to(f"remove the left-over {self._folder / name}"):
                 (self._folder / name).unlink(missing_ok=True)
 
-    def _remove_at_exit(self, path: Path, is_passed_on: bool = True) -> None:
+    def _remove_at_exit(self, path: Path) -> None:
         ours = path.lstat()
 
         def remove() -> None:
-            if is_passed_on and self.keeps_files:
+            if path.name in self._kept_files:
                 return
             # ibacm.socket may have been started since, and have put its own there.
             with suppress(OSError):

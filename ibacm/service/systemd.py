@@ -47,9 +47,7 @@ class Systemd:
 
     def store(self, role: Role, descriptors: Sequence[int]) -> bool:
         """systemd drops a socket that hangs up or has an error."""
-        # An error on the kernel's socket is only an overrun. FDPOLL is ignored before version 246.
-        poll = f"FDPOLL={int(role is not Role.KERNEL)}"
-        return self.notify("FDSTORE=1", f"FDNAME={role.value}", poll, descriptors=descriptors)
+        return self.notify("FDSTORE=1", f"FDNAME={role.value}", descriptors=descriptors)
 
     def replace(self, role: Role, descriptors: Sequence[int] = ()) -> None:
         self.notify("FDSTOREREMOVE=1", f"FDNAME={role.value}")

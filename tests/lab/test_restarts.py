@@ -1,6 +1,7 @@
 """Jobs outlive the daemon, and no user or slip takes it from the others."""
 
 import functools
+import json
 import os
 import signal
 import subprocess
@@ -279,6 +280,47 @@ def test_a_user_with_1100_connections_leaves_root_served(lab, mode, family, addr
         assert acme(lab, "restart").returncode == 0
         (held,) = acme_json(lab, "status")["client_limits"]["users_at_limit"]
         assert held == {"uid": 65534, "connections": 392}
+
+
+@pytest.mark.parametrize("control_socket", ["passed on", "closed, as by 0.2.0"])
+def test_acme_restart_succeeds_while_clients_hold_every_descriptor(lab, control_socket):
+    program = lab.path("host1", "run/ibacm-bin")
+    hide = "import os; os.environ['N'] = os.getenv('N', '').replace('_control', '_later')\n"
+    hide = hide.replace("'N'", "'IBACM_DESCRIPTORS'") * (control_socket != "passed on")
+    program.write_text(Path(OUR_IBACM).read_text().replace("import sys", f"{hide}import sys"))
+    program.chmod(0o755)
+    lab.run("host1", "prlimit", "--nofile=1024", "/run/ibacm-bin")
+    lab.wait_for_joins(host1=1)
+    command = "/usr/bin/python3", "-c", HOLD, "AF_UNIX", "'/run/ibacm.sock'"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with job_on_host1(lab) as job:
+        assert job.ask(HOST2) == lid_of("host2")
+        with lab.popen("host1", *command, **pipes):
+            lab.wait_for_log("host1", "out of descriptors")
+            assert acme_json(lab, "restart")["restarts"] == 1
+            assert job.ask(HOST2) == lid_of("host2")
+
+
+FULL_RUN = """
+    mount -t tmpfs -o nr_inodes=20 full /run
+    "$1"
+    trap 'kill $(cat /run/ibacm.pid)' EXIT
+    n=0; while touch /run/filler$n 2>/dev/null; do n=$((n + 1)); done
+    ls -i /run/ibacm* | xargs
+    echo 'server_mode loop' >/etc/rdma/ibacm_opts.cfg
+    "$2" restart >/dev/null
+    ls -i /run/ibacm* | xargs
+    "$2" status --json
+"""
+
+
+def test_a_restart_keeps_its_files_and_serves_when_run_has_no_inode_left(lab):
+    lab.configure("host1", "server_mode loop\nacme_plus_kernel_only yes\n")
+    script = "unshare", "--mount", "sh", "-ec", FULL_RUN, "sh", OUR_IBACM, OUR_ACME
+    before, after, status = lab.run("host1", *script).stdout.split("\n", 2)
+    assert before == after and "ibacm-control.sock" in after and "ibacm-tcp.port" in after
+    assert json.loads(status)["restarts"] == 1
+    assert "No space left on device; serving without it" in lab.wait_for_log("host1", "ibacm.sock")
 
 
 @pytest.mark.parametrize("first", ["ours", "c"])
