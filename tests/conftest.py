@@ -6,6 +6,8 @@ import pytest
 import trio
 from hypothesis import HealthCheck, settings
 
+from etc import build_hit_loop
+
 IN_CI = "CI" in os.environ
 
 # A loaded machine must not fail a property, and CI must give the same verdict every time.
@@ -16,6 +18,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("ibacm")
+
+
+def pytest_sessionstart():
+    build_hit_loop.update()
 
 
 def pytest_collection_finish(session):
