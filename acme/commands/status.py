@@ -66,6 +66,8 @@ def _daemon(status: Status) -> Iterator[str]:
     name = paint(f"ibacm {printable(status.version)}", "bold")
     made_up = ", " + paint("simulated", "yellow") if status.simulated else ""
     yield f"{name}, PID {status.pid}, up {duration(status.uptime_seconds)}{made_up}"
+    if status.observing:
+        yield paint("Only observing: jobs and the kernel are declined. See `acme usage`.", "yellow")
     listeners = [
         *status.listeners,
         *["the kernel"] * status.serves_kernel,

@@ -7,7 +7,9 @@ import functools
 
 import trio
 
+from ibacm.admin.node_schema import NodeStatus
 from ibacm.admin.schema import to_json
+from ibacm.base.usage import of_this_node
 from libacm.addresses import printable
 
 from ..classic.output import error_record
@@ -17,7 +19,19 @@ from .output import refusal_advice
 from .polling import ask_each, reason_for
 from .remote import Node, is_refused, read_node
 
-_HEADER = "HOST", "VERSION", "UP", "PORTS", "LID", "SM", "REQUESTS", "FAILED", "HITS", "PRELOADED"
+_HEADER = (
+    "HOST",
+    "VERSION",
+    "UP",
+    "PORTS",
+    "LID",
+    "SM",
+    "REQUESTS",
+    "FAILED",
+    "HITS",
+    "PRELOADED",
+    "CALLERS",
+)
 _LEGACY_KEYS = "device", "port", "pkey", "addresses"
 
 
@@ -86,4 +100,19 @@ def _cells(node: Node) -> list[str]:
         f"{status.counters.error:,}",
         "-" if hit_rate is None else f"{hit_rate:.1%}",
         ", ".join(dict.fromkeys(preloaded)) or "-",
+        _callers(status),
     ]
+
+
+def _callers(status: NodeStatus) -> str:
+    """The requests of each kind of caller, and what they came to."""
+    if not status.usage:
+        return "-"
+    total = of_this_node(status.usage)
+    counts = [f"{kind} {each.requests:,}" for kind, each in status.usage.items() if each.requests]
+    outcome = f"{total.queries_saved:,} saved"
+    if status.observing:
+        outcome = f"observing, {total.would_hit:,} would hit"
+    if total.audits_differed:
+        outcome += f", {total.audits_differed:,} differed"
+    return printable(f"{', '.join(counts) or 'none'}; {outcome}")

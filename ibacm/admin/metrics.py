@@ -44,6 +44,18 @@ _PORT_METRICS = [
         "When a query to the SA last timed out, in Unix time; 0 for never.",
     ),
 ]
+# By field of `Tally`.
+_USAGE_METRICS = {
+    "requests": "Requests for a path.",
+    "cached": "Requests answered from the cache.",
+    "failed": "Requests that got an error.",
+    "queries_sent": "SA queries sent for the requests.",
+    "queries_saved": "SA queries that the callers did not have to send.",
+    "declined": "Requests declined while observing.",
+    "would_hit": "Declined requests that the cache could have answered.",
+    "audits_agreed": "Samples of the declined requests in which the SA agreed with the cache.",
+    "audits_differed": "Samples of the declined requests in which the SA differed from the cache.",
+}
 # By field of `Source`.
 _SOURCE_METRICS = {
     "loaded": "Whether the route table or preload file is in the cache.",
@@ -74,6 +86,7 @@ def metrics_of(status: Status | None) -> Iterator[Metric]:
         yield from _of_the_daemon(status)
         yield from _of_the_endpoints(status)
         yield from _of_the_ports(status.ports)
+        yield from _of_the_callers(status)
         yield _family(
             "ibacm_port_missing",
             "1 for a port that has been active, and whose adapter has gone.",
@@ -124,6 +137,15 @@ def _of_the_daemon(status: Status) -> Iterator[Metric]:
         "Requests answered with a path that could not be confirmed in time.",
         status.stale_answers,
     )
+
+
+def _of_the_callers(status: Status) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "ibacm_observing", "Whether jobs and the kernel are being declined.", status.observing
+    )
+    for field, meaning in _USAGE_METRICS.items():
+        counts = {kind: getattr(tally, field) for kind, tally in status.usage.items()}
+        yield _split(f"ibacm_usage_{field}_total", meaning, "kind", counts)
 
 
 def _split(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:

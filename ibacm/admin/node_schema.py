@@ -11,6 +11,7 @@ import attrs
 
 from libacm.wire import Counters
 
+from ..base.usage import Tally
 from ..fabric.links import Link
 from .schema import EndpointId, EndpointStatus, MissingPort, PortStatus, UnservedAddress
 
@@ -32,6 +33,8 @@ class NodeStatus:
     links: list[Link] = attrs.Factory(list)  # of the ports that are not active
     unserved_addresses: list[UnservedAddress] = attrs.Factory(list)
     truncated: bool = False  # some list was too long for one reply
+    observing: bool = False  # jobs and the kernel are declined
+    usage: dict[str, Tally] = attrs.Factory(dict)  # by kind of caller
 
 
 @attrs.frozen(kw_only=True)

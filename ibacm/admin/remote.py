@@ -28,7 +28,7 @@ from .node_schema import CacheContents, CachedAddress, NodeStatus, Question
 from .schema import to_json
 from .status import endpoint_statuses, identify, missing_ports, port_statuses, unserved_addresses
 
-_OPTIONS = "addr_prot", "route_prot", "min_mtu", "min_rate"
+_OPTIONS = "observe", "addr_prot", "route_prot", "min_mtu", "min_rate"
 _MAX_BODY = wire.MAX_REPLY - wire.HEADER.size
 _MAX_ITEMS = 1024  # of each list; fewer if the reply would not fit
 # However often it is asked for, the status is collected at most ten times a second.
@@ -67,6 +67,8 @@ class NodeQueries:
             links=[each for each in read_links() if each.port_name in inactive] if inactive else [],
             endpoints=endpoint_statuses(resolver, {each: {} for each in resolver.endpoints}),
             unserved_addresses=unserved_addresses(resolver),
+            observing=context.options.observe,
+            usage=context.usage.totals(),
         )
 
     def _read_cache(self, entries: list[wire.Entry]) -> tuple[Status, bytes]:

@@ -15,6 +15,7 @@ import attrs
 from libacm.addresses import printable
 from libacm.wire import Counters
 
+from ..base.usage import Tally
 from .protocol import Document
 
 T = TypeVar("T")
@@ -192,6 +193,8 @@ class Status(Hello):
     stale_answers: int
     last_errors: list[LoggedError]
     client_limits: Optional[ClientLimits] = None
+    observing: bool = False  # jobs and the kernel are declined
+    usage: dict[str, Tally] = attrs.Factory(dict)  # by kind of caller
     missing_ports: list[MissingPort] = attrs.Factory(list)
 
 
