@@ -46,6 +46,8 @@ class _Rail:
 
     template: str | None
     queries: dict[str, Query] = attrs.Factory(dict)
+    # For names that `queries` asks for on the rail: the same with no source, as most programs ask.
+    plain_queries: dict[str, Query] = attrs.Factory(dict)
     errors: dict[str, libacm.AcmError] = attrs.Factory(dict)
     invalid: list[str] = attrs.Factory(list)
 
@@ -81,8 +83,10 @@ def warm(control: Control, arguments: argparse.Namespace) -> int:
             except Failure:
                 rail.invalid.append(host)
                 continue
-            default = rail_source if address.type is AddressType.NAME else None
-            rail.queries[host] = address_query(address, source or default, 0)
+            query = address_query(address, source, 0)
+            if rail_source and not source and address.type is AddressType.NAME:
+                rail.plain_queries[host], query = query, address_query(address, rail_source, 0)
+            rail.queries[host] = query
     with progress(sum(len(rail.queries) for rail in rails), "warming") as advance:
         trio.run(ask_each, rails, functools.partial(_resolve, control, advance))
     seconds = time.monotonic() - began
@@ -137,21 +141,32 @@ def _operands(names: list[str], given_format: str | None, control: Control) -> l
 
 async def _resolve(control: Control, advance: Callable[[], object], rail: _Rail) -> None:
     """Each rail has a connection of its own, so that a silent subnet holds up no other."""
-    waiting = list(rail.queries)
     with RemoteDaemon(control.service) as daemon:
-        for tries, pause in enumerate([0, *_PAUSES]):
-            await trio.sleep(pause * random.uniform(0.5, 1))  # every node of the job does the same
-            queries = [rail.queries[host] for host in waiting]
-            outcomes = await daemon.resolve_all(
-                queries, control.timeout, None if tries else advance
-            )
-            for host, outcome in zip(waiting, outcomes):
-                rail.errors.pop(host, None)
-                if isinstance(outcome, libacm.AcmError):
-                    rail.errors[host] = outcome
-            waiting = [e for e in waiting if isinstance(rail.errors.get(e), libacm.Overloaded)]
-            if not waiting:
-                break
+        rail.errors = await _errors_of(daemon, rail.queries, control.timeout, advance)
+        plain = {host: each for host, each in rail.plain_queries.items() if host not in rail.errors}
+        rail.errors |= await _errors_of(daemon, plain, control.timeout, None)
+
+
+async def _errors_of(
+    daemon: RemoteDaemon,
+    queries: Mapping[str, Query],
+    timeout: float,
+    advance: Callable[[], object] | None,
+) -> dict[str, libacm.AcmError]:
+    errors: dict[str, libacm.AcmError] = {}
+    waiting = list(queries)
+    for pause in 0, *_PAUSES:
+        if not waiting:
+            break
+        await trio.sleep(pause * random.uniform(0.5, 1))  # every node of the job is doing the same
+        outcomes = await daemon.resolve_all([queries[host] for host in waiting], timeout, advance)
+        for host, outcome in zip(waiting, outcomes):
+            errors.pop(host, None)
+            if isinstance(outcome, libacm.AcmError):
+                errors[host] = outcome
+        waiting = [host for host in waiting if isinstance(errors.get(host), libacm.Overloaded)]
+        advance = None
+    return errors
 
 
 def _by_reason(failed: Mapping[str, str]) -> dict[str, str]:

@@ -9,12 +9,15 @@ import re
 import socket
 from pathlib import Path
 
+import trio
+
+import ibacm
 import libacm
 from ibacm.fabric.links import DEVICES
 from libacm.addresses import Address
 from libacm.services import LOCAL_SOCKETS, PORT_FILES
 
-from ..control import NotOurs, Stuck
+from ..control import NoControlSocket, NotOurs, Stuck
 from ..fleet.polling import reason_for
 from ..hosts.operands import guess
 from ..subcommands import duration
@@ -43,19 +46,64 @@ def check_daemon(node: LocalNode) -> Finding:
             "`kill -CONT` it if `ps -C ibacm -o pid,stat` shows T; otherwise `systemctl restart"
             " ibacm`, which keeps running jobs connected only with the shipped unit",
         )
-    if node.absence:
+    if isinstance(node.absence, NoControlSocket):
+        return _without_control_socket(node)
+    if node.absence and node.bound_socket:
+        raise Broken(
+            f"no ibacm answers at {node.bound_socket}, which is bound in from the node: the daemon"
+            " has stopped, or has a new socket since",
+            "run `acme doctor` on the node; once the daemon runs there, start this container again",
+        )
+    status = node.full_status
+    if node.absence or not status:
         raise Broken(
             f"no ibacm answers at {node.control.service or LOCAL_SOCKETS[0]}",
             "`systemctl start ibacm`, or `ibacm` as root; if it ends again, `ibacm -P` says why",
         )
-    status = node.running
     return Finding(
         f"ibacm {status.version}, PID {status.pid}, up {duration(status.uptime_seconds)}"
     )
 
 
+def _without_control_socket(node: LocalNode) -> Finding:
+    if not node.status:
+        raise Broken(
+            "a Python ibacm answers, but is too old to be checked without its control socket",
+            "run `acme doctor` on the node itself",
+        )
+    daemon = f"ibacm {node.status.version}, up {duration(node.status.uptime_seconds or 0)}"
+    if node.bound_socket:
+        return Finding(
+            f"{daemon}, outside this container; its socket is bound at {node.bound_socket}"
+        )
+    return note(
+        f"{daemon}, serves jobs, but {node.control.address} is missing, so most of acme's"
+        " subcommands cannot reach it. Unless this is a container, the daemon's log says why"
+    )
+
+
+def check_version(node: LocalNode) -> Finding | None:
+    """acme is installed together with the daemon, unless it is in a container."""
+    status, installed = node.full_status, ibacm.__version__
+    if not status or status.simulated or node.bound_socket or status.version == installed:
+        return None
+    if endpoints.version_numbers(status.version) > endpoints.version_numbers(installed):
+        return note(
+            f"ibacm {status.version} is running, which is newer than this acme, {installed}"
+        )
+    raise Broken(
+        f"an older program is running than is installed: ibacm {status.version}, not {installed}",
+        "drain the node, and `systemctl restart ibacm`"
+        if status.restarts is None
+        else f"{RESTART}, which keeps running jobs connected, and says why if it is refused",
+    )
+
+
 async def check_clients(node: LocalNode) -> Finding:
-    status, limits = node.running, node.running.client_limits
+    status = node.full_status
+    if not status:
+        return Finding("it has accepted this one")
+    limits = status.client_limits
     if limits:
         limit = f"{limits.open_files:,} open files allow the daemon {limits.clients:,} clients"
         for user in limits.users_at_limit:
@@ -89,9 +137,13 @@ def check_port_file(node: LocalNode) -> Finding:
     """librdmacm goes to TCP if there is a port file, and then never tries the unix socket."""
     if node.control.is_simulated:
         return skipped("librdmacm never uses a simulated daemon")
-    folder, status = Path(node.control.address).parent, node.running
+    folder, status = Path(node.control.address).parent, node.full_status
     port_files = [folder / os.path.basename(path) for path in PORT_FILES]
     if port := _port_in(port_files[-1]):
+        if not status:
+            return skipped(
+                f"librdmacm goes to TCP port {port}; the daemon does not say if it listens"
+            )
         if any(f"{host}:{port}" in status.listeners for host in _LOOPBACK_LISTENERS):
             return Finding(f"librdmacm finds the daemon at 127.0.0.1:{port}")
         raise Broken(
@@ -102,6 +154,14 @@ def check_port_file(node: LocalNode) -> Finding:
     ours, link = (folder / os.path.basename(path) for path in LOCAL_SOCKETS)
     if link.is_socket() and (not ours.exists() or link.samefile(ours)):
         return Finding(f"none; librdmacm finds the daemon at {link}")
+    if node.bound_socket:
+        raise Broken(
+            f"the socket is bound at {node.bound_socket}, but librdmacm looks only at"
+            f" {LOCAL_SOCKETS[1]}, so jobs go without it",
+            f"bind it at {LOCAL_SOCKETS[1]}",
+        )
+    if not status:
+        return note(f"none, and no {link}: librdmacm goes without the daemon")
     if status.under_systemd or endpoints.option(status, "acme_plus_kernel_only") == "yes":
         return note(f"none, and no {link}: as configured, librdmacm goes without the daemon")
     raise Broken(
@@ -167,6 +227,7 @@ def _routed_source(destination: Address) -> str | None:
     return None
 
 
-def check_group(node: LocalNode) -> Finding:
-    node.read_status()  # a join that was under way has had time to finish
+async def check_group(node: LocalNode) -> Finding:
+    # A join that was under way has had time to finish.
+    await trio.to_thread.run_sync(node.read_status)
     return endpoints.check_group(node.running)

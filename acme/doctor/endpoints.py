@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Union
 
 from ibacm.admin.node_schema import NodeStatus
-from ibacm.admin.schema import EndpointStatus, PortStatus, Source, Status
+from ibacm.admin.schema import EndpointStatus, MissingPort, PortStatus, Source, Status
 from ibacm.config.options import Options
 from ibacm.fabric.interface import FULL_MEMBER, PARTITION_MASK
 from ibacm.fabric.links import Link
 
+from ..hosts.nodeset import fold
 from ..subcommands import describe_source
 from .findings import RESTART, Broken, Finding, note, skipped
 
 AnyStatus = Union[Status, NodeStatus]
 
 START_SM = "start a subnet manager (`systemctl start opensm`, or the switch's); see `sminfo`"
+FIND_ADAPTER = "look for it in `lspci`, and for its driver's errors in `dmesg`"
 FIX_ADDRESS_FILE = "correct the address file (`acme -A` writes a new one) and `acme reload`"
 
 
@@ -24,6 +27,11 @@ def option(status: AnyStatus | None, name: str) -> str:
     """The daemon's value, as the file would spell it."""
     lines = [*(status.options if status else ()), Options().line(name)]
     return next(line for line in lines if line.startswith(f"{name} ")).partition(" ")[2]
+
+
+def version_numbers(version: str) -> list[int]:
+    """For comparing versions. The C daemon's has none."""
+    return [int(number) for number in re.findall("[0-9]+", version)]
 
 
 def uses_multicast(status: AnyStatus | None) -> bool:
@@ -71,11 +79,26 @@ def port_fault(links: Sequence[Link]) -> Broken:
     return Broken(cause, "check its cable", "port down")
 
 
-def check_port(links: Sequence[Link]) -> Finding:
-    """A second port with no cable is usual, so one with a link is enough."""
-    if all(link.state == "DOWN" for link in links):
-        raise port_fault(links)
-    return Finding(", ".join(map(describe_link, links)))
+def used_ports(status: AnyStatus | None) -> set[str]:
+    """The names of those that have been active. A daemon before 0.3.0 does not say."""
+    return {port.port_name for port in status.ports if port.was_used} if status else set()
+
+
+def adapter_gone(ports: Sequence[MissingPort]) -> Broken:
+    devices = fold(sorted({port.device for port in ports}))
+    return Broken(
+        f"it lacks the adapter {devices}, which was in use", FIND_ADAPTER, "adapter missing"
+    )
+
+
+def note_declining(status: AnyStatus) -> Finding | None:
+    """The options under which the daemon leaves requests to the SA."""
+    texts = []
+    if status.observing:
+        texts.append("it is only observing, so jobs and the kernel ask the SA themselves")
+    if "kernel_requests no" in status.options:
+        texts.append("it has `kernel_requests no`, so the kernel asks the SA for its own paths")
+    return note("; ".join(texts)) if texts else None
 
 
 def check_rights(status: AnyStatus) -> Finding:

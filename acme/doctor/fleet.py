@@ -21,7 +21,7 @@ from ..fleet.output import OPEN_TCP
 from ..fleet.polling import ask_each, reason_for
 from ..fleet.remote import C_VERSION, Node, RemoteDaemon, is_refused
 from . import endpoints, pairs
-from .endpoints import START_SM, is_limited, partition_of
+from .endpoints import is_limited, partition_of
 from .findings import HERE, RESTART, Broken, Check, Finding, note, run_checks
 from .peer import (
     Explainer,
@@ -30,12 +30,12 @@ from .peer import (
     both_limited,
     is_stuck,
     is_unreachable,
-    no_endpoint,
     owns,
     stuck_daemon,
     unreachable_host,
 )
-from .sa import DENIED, check_sa_answers, probe_sm
+from .rails import Rails, with_subnets
+from .sa import DENIED, probe_sm
 from .summary import summarize
 
 _MAX_PROBES = 256  # for daemons whose TCP port is closed; each is a multicast
@@ -59,10 +59,13 @@ async def examine_fleet(
         finding.under(str(node.host))
         for node in nodes
         if not is_refused(node.error)
-        for finding in await run_checks(fleet.checks_for(node))
+        for finding in await fleet.check(node)
     ]
     broken = {each.here for each in findings if each.is_broken}
     working = [node for node in nodes if not node.error and node.host not in broken]
+    working = await with_subnets(working, explainer.timeouts.sa)
+    by_host = {node.host: node for node in working}
+    nodes = [by_host.get(node.host, node) for node in nodes]
     if not wanted.destinations:
         findings += _limited_members(working)
 
@@ -121,10 +124,9 @@ class _Fleet:
     """The checks of one node that depend on what the others report."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self._has_sm = any(any(node.sa_answers.values()) for node in nodes)
-        ports = [port for node in nodes for port in node.status.ports]
-        self._sm_lids = sorted({port.sm_lid for port in ports if port.active})
-        self._ports = collections.Counter((port.port_name, port.active) for port in ports)
+        self._rails = Rails(nodes)
+        versions = [node.status.version for node in nodes if not node.error]
+        self._newest = max(versions, key=endpoints.version_numbers, default="")
         self._groups: dict[str, collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
@@ -138,44 +140,34 @@ class _Fleet:
                 for address in endpoint.addresses:
                     self._owners[partition, address.lower()][endpoint.gid] = str(node.host)
 
-    def checks_for(self, node: Node) -> dict[str, Check]:
+    async def check(self, node: Node) -> list[Finding]:
+        if node.error:
+            return [_unreachable(node.error).found_by("daemon")]
+        findings = list(self._rails.findings_for(node))
+        if any(each.is_broken for each in findings):
+            return findings
         status = node.status
         not_for_legacy: dict[str, Check] = {
+            "version": lambda: self._check_version(node),
+            "mode": lambda: endpoints.note_declining(status),
             "privileges": lambda: endpoints.check_rights(status),
             "source": lambda: Finding(endpoints.check_addresses(status).detail),
             "group": lambda: self._check_group(node),
         }
-        return {
-            "daemon": lambda: _check_reachable(node),
-            "SM": lambda: self._check_sm(node),
-            "port": lambda: self._check_ports(node),
+        checks: dict[str, Check] = {
             **({} if node.is_legacy else not_for_legacy),
             "conflicts": lambda: self._check_conflicts(node),
             "preload": lambda: endpoints.check_preload_briefly(status),
         }
+        return findings + await run_checks(checks)
 
-    def _check_sm(self, node: Node) -> None:
-        status = node.status
-        links = endpoints.links_of(status.ports, status.links)
-        awaits_sm = not status.endpoints and any(link.state in ("INIT", "ARMED") for link in links)
-        if (awaits_sm or not all(node.sa_answers.values())) and not self._has_sm:
-            at = f" at LID {', '.join(map(str, self._sm_lids))}" if self._sm_lids else ""
-            raise Broken(f"the subnet manager{at} answers no node", START_SM, "SM down")
-        check_sa_answers(node)
-
-    def _check_ports(self, node: Node) -> None:
-        status = node.status
-        if node.is_legacy and not status.endpoints:
-            raise no_endpoint(node, "its ibacm")
-        if not (node.is_legacy or status.ports):
-            raise Broken("its ibacm has no InfiniBand port", "run `acme doctor` there", "no device")
-        links = endpoints.links_of(status.ports, status.links)
-        down = [link for link in links if link.state != "ACTIVE"]
-        if len(down) < len(links):  # then a port is needed only if most nodes use theirs
-            counts = self._ports
-            down = [e for e in down if counts[e.port_name, True] >= counts[e.port_name, False]]
-        if down:
-            raise endpoints.port_fault(down)
+    def _check_version(self, node: Node) -> Finding | None:
+        if node.status.version == self._newest:
+            return None
+        return note(
+            f"it runs ibacm {node.status.version}, and other nodes {self._newest}; if that is"
+            f" installed there too, {RESTART}"
+        )
 
     def _check_group(self, node: Node) -> Finding:
         finding = endpoints.check_group(node.status)
@@ -197,17 +189,14 @@ class _Fleet:
         return endpoints.check_conflicts(node.status)
 
 
-def _check_reachable(node: Node) -> None:
-    error = node.error
-    if error is None:
-        return
+def _unreachable(error: libacm.AcmError) -> Broken:
     if is_stuck(error):
-        raise stuck_daemon("its ibacm")
+        return stuck_daemon("its ibacm")
     if isinstance(error.__cause__, socket.gaierror):
-        raise Broken(reason_for(error), "check the spelling", "unknown host")
+        return Broken(reason_for(error), "check the spelling", "unknown host")
     if is_unreachable(error):
-        raise unreachable_host(reason_for(error), error)
-    raise Broken(reason_for(error), "check the host and the port, and run `acme doctor` there")
+        return unreachable_host(reason_for(error), error)
+    return Broken(reason_for(error), "check the host and the port, and run `acme doctor` there")
 
 
 def _limited_members(nodes: Sequence[Node]) -> Iterator[Finding]:

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import socket
 import threading
+from pathlib import Path
 
 import attrs
+import trio
 
 from ibacm.admin.schema import Status
 from ibacm.config.load import load_config
 from ibacm.config.options import ADDRESS_FILE, OPTIONS_FILE
 from libacm.addresses import Address, Gid
+from libacm.services import LOCAL_SOCKETS
 
 from ..commands.hosts import host_of, read_adapters
-from ..control import Control, Failure, NoDaemon
-from ..fleet.remote import Node
+from ..control import Control, Failure, NoControlSocket, NoDaemon
+from ..fleet.remote import Node, read_node
 from . import endpoints
+from .endpoints import AnyStatus
 from .findings import Finding
 from .fleet import examine_node
 from .pairs import check_all
@@ -39,7 +44,7 @@ class LocalNode:
         self.destinations = destinations  # by the text that was typed
         self.source = source
         self.timeouts = Timeouts(min(control.timeout, _PEER_TIMEOUT), *[control.timeout] * 2)
-        self.status: Status | None = None
+        self.status: AnyStatus | None = None  # only a `NodeStatus` without the control socket
         self.absence: NoDaemon | None = None
         self._as_client: Node | None = None
         self._paths: dict[str, list[Finding]] | None = None
@@ -47,17 +52,38 @@ class LocalNode:
         self.read_status()
 
     def read_status(self) -> None:
+        """It blocks, and cannot be called in trio's thread."""
         timeout = min(self.control.timeout, _STATUS_TIMEOUT)
         try:
             self.status = attrs.evolve(self.control, timeout=timeout).status()
         except NoDaemon as absence:
             self.absence = absence
+            if isinstance(absence, NoControlSocket):
+                node = trio.run(read_node, self.control.service, timeout)
+                self.status = None if node.is_legacy else node.status
 
     @property
-    def running(self) -> Status:
+    def full_status(self) -> Status | None:
+        return self.status if isinstance(self.status, Status) else None
+
+    @property
+    def running(self) -> AnyStatus:
         """For the checks after that of the daemon."""
         assert self.status
         return self.status
+
+    @functools.cached_property
+    def bound_socket(self) -> str | None:
+        """The client socket if it is a mount point, as it is when it is bound into a container."""
+        paths = [self.control.service] if self.control.service else LOCAL_SOCKETS
+        with contextlib.suppress(OSError):
+            lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+            # The kernel writes a space, a tab, a newline and a backslash in octal.
+            mounts = {
+                line.split(b" ")[4].decode("unicode_escape").encode("latin-1") for line in lines
+            }
+            return next((p for p in paths if os.fsencode(os.path.realpath(p)) in mounts), None)
+        return None
 
     @functools.cached_property
     def needs_verbs(self) -> bool:
@@ -80,7 +106,8 @@ class LocalNode:
 
     async def _check_paths(self) -> list[list[Finding]]:
         is_simulated, node = self.control.is_simulated, await self.as_client()
-        tcp_is_on = any(not each.startswith(_LOOPBACK) for each in self.running.listeners)
+        listeners = self.full_status.listeners if self.full_status else []
+        tcp_is_on = any(not each.startswith(_LOOPBACK) for each in listeners)
         explainer = Explainer(self.timeouts, not is_simulated, tcp_is_on, self._list_adapters)
         pairs = [
             Pair(node, Destination(label, (address,)), self.source)

@@ -25,7 +25,9 @@ from .pairs import Request
 from .peer import Explainer
 from .summary import STYLES, as_json, lines_of, summarize, wrap
 
-_CHECKS: dict[str, Callable[[LocalNode], Finding | Awaitable[Finding | None] | None]] = {
+_Checks = dict[str, Callable[[LocalNode], "Finding | Awaitable[Finding | None] | None"]]
+
+_CHECKS: _Checks = {
     "pyverbs": node.check_pyverbs,
     "device": node.check_device,
     "port": node.check_port,
@@ -33,6 +35,7 @@ _CHECKS: dict[str, Callable[[LocalNode], Finding | Awaitable[Finding | None] | N
     "privileges": node.check_privileges,
     "locked memory": node.check_locked_memory,
     "daemon": daemon.check_daemon,
+    "mode": lambda local: endpoints.note_declining(local.running),
     "clients": daemon.check_clients,
     "port file": daemon.check_port_file,
     "source": daemon.check_source,
@@ -41,11 +44,14 @@ _CHECKS: dict[str, Callable[[LocalNode], Finding | Awaitable[Finding | None] | N
     "conflicts": lambda local: endpoints.check_conflicts(local.running),
     "preload": lambda local: endpoints.check_preload(local.running),
 }
+# Nothing else depends on these, so their faults must not hide a path's.
+_LAST_CHECKS: _Checks = {"version": daemon.check_version}
 _VERDICT_WIDTH, _MARGIN = 9, 24
 
 _HELP = subcommands.described(
     "Check what resolving depends on, stop at the first fault, and say how to fix it. Any user may"
-    f" run it. The checks are {', '.join(_CHECKS)}; and for DEST, {', '.join(path.CHECKS)}."
+    f" run it. The checks are {', '.join(_CHECKS | _LAST_CHECKS)}; and for DEST,"
+    f" {', '.join(path.CHECKS)}."
     " With -S NODESET it asks all those nodes over their TCP ports, within one time-out, and checks"
     " paths among them or to DEST.",
     ["0  all is well", "1  something is broken"],
@@ -102,7 +108,7 @@ def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
     local = LocalNode(control, destinations, source_of(arguments.source, control))
     if control.is_simulated and local.absence:
         raise local.absence
-    findings, rows = trio.run(_check_node, local, None if arguments.json else _show)
+    findings, rows = trio.run(_check_node, local, (lambda _: None) if arguments.json else _show)
     faults = [each.check for each in (*findings, *rows) if each.is_broken]
     if arguments.json:
         links = [
@@ -120,14 +126,16 @@ def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
 
 
 async def _check_node(
-    local: LocalNode, show: Callable[[Finding], None] | None
+    local: LocalNode, show: Callable[[Finding], None]
 ) -> tuple[list[Finding], list[Finding]]:
     """The findings that are shown one by one, and the summary if there are several destinations."""
-    checks = {name: functools.partial(check, local) for name, check in _CHECKS.items()}
-    findings = await run_checks(checks, show)
-    if findings[-1].is_broken or not local.destinations:
-        return findings, []
-    paths = await local.paths()
+
+    async def run(checks: _Checks) -> list[Finding]:
+        bound = {name: functools.partial(check, local) for name, check in checks.items()}
+        return await run_checks(bound, show)
+
+    findings, rows = await run(_CHECKS), []
+    paths = {} if findings[-1].is_broken or not local.destinations else await local.paths()
     if len(paths) > 1:
         found = [
             each.under(label, local.name, label)
@@ -135,13 +143,15 @@ async def _check_node(
             for each in of_path
             if each.is_broken or each.check == "source"
         ]
-        return findings, summarize(dict.fromkeys(paths, ""), found)
-    ((label, of_path),) = paths.items()
-    for each in of_path:
-        findings.append(each.naming(local.name, label))
-        if show:
+        rows = summarize(dict.fromkeys(paths, ""), found)
+    elif paths:
+        ((label, of_path),) = paths.items()
+        for each in of_path:
+            findings.append(each.naming(local.name, label))
             show(findings[-1])
-    return findings, []
+    if not findings[-1].is_broken:
+        findings += await run(_LAST_CHECKS)
+    return findings, rows
 
 
 def _show(finding: Finding) -> None:

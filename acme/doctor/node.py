@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 
 from ibacm import privileges
+from ibacm.admin.node_schema import NodeStatus
 from ibacm.fabric.links import DEVICES, Link, read_links
 
-from ..control import NotRunning, Stuck
+from ..control import NoControlSocket, NotRunning, Stuck
 from . import endpoints
 from .endpoints import option
 from .findings import Broken, Finding, note, skipped
@@ -20,9 +21,17 @@ _BYTES_PER_QUEUE_PAIR = 36 << 10
 _SA_RECEIVES = 256
 
 _SIMULATED = skipped("the subnet is simulated")
+_NOT_VISIBLE = skipped("it cannot be seen from here; run `acme doctor` on the node itself")
+
+
+def _is_hidden(node: LocalNode) -> bool:
+    """Whether the daemon says nothing, and this machine's own view would be a container's."""
+    return not node.status and bool(node.bound_socket or isinstance(node.absence, NoControlSocket))
 
 
 def _links(node: LocalNode) -> list[Link]:
+    if isinstance(node.status, NodeStatus):
+        return endpoints.links_of(node.status.ports, node.status.links)
     from_sysfs = [] if node.control.is_simulated else read_links()
     return endpoints.links_of(node.status.ports, from_sysfs) if node.status else from_sysfs
 
@@ -30,6 +39,8 @@ def _links(node: LocalNode) -> list[Link]:
 def check_pyverbs(node: LocalNode) -> Finding:
     if node.control.is_simulated:
         return _SIMULATED
+    if _is_hidden(node):
+        return _NOT_VISIBLE
     if not node.needs_verbs:
         return skipped("addr_prot none does not need it")
     if node.status:
@@ -45,12 +56,17 @@ def check_pyverbs(node: LocalNode) -> Finding:
 
 
 def check_device(node: LocalNode) -> Finding:
-    by_device = node.status.device_problems if node.status else {}
+    if _is_hidden(node):
+        return _NOT_VISIBLE
+    by_device = node.full_status.device_problems if node.full_status else {}
     problems = [f"{name}: {why}" for name, why in by_device.items()]
-    if links := _links(node):
+    if node.status and (gone := node.status.missing_ports):
+        if not any(each.device in by_device for each in gone):
+            raise endpoints.adapter_gone(gone)
+    elif links := _links(node):
         names = ", ".join(dict.fromkeys(link.device for link in links))
         return note("; ".join([names, *problems])) if problems else Finding(names)
-    if read_links():
+    if problems or read_links():
         raise Broken(
             f"the daemon cannot use the adapter ({'; '.join(problems) or 'verbs do not list it'})",
             "`modprobe ib_uverbs`, install its libibverbs provider (ibverbs-providers), and see"
@@ -70,14 +86,24 @@ def check_device(node: LocalNode) -> Finding:
 
 
 def check_port(node: LocalNode) -> Finding:
-    return endpoints.check_port(_links(node))
+    """A second port with no cable is usual, so only one that has been in use must have a link."""
+    if _is_hidden(node):
+        return _NOT_VISIBLE
+    links, used = _links(node), endpoints.used_ports(node.status)
+    down = [link for link in links if link.state == "DOWN"]
+    if faulty := [link for link in down if link.port_name in used] or (down == links and down):
+        raise endpoints.port_fault(faulty)
+    return Finding(", ".join(map(endpoints.describe_link, links)))
 
 
 async def check_sm(node: LocalNode) -> Finding:
-    links = _links(node)
+    if _is_hidden(node):
+        return _NOT_VISIBLE
+    links, used = _links(node), endpoints.used_ports(node.status)
     active = [link for link in links if link.state == "ACTIVE"]
-    if not active:
-        raise endpoints.port_fault([link for link in links if link.state != "DOWN"])
+    waiting = [link for link in links if link.state not in ("ACTIVE", "DOWN")]
+    if faulty := [link for link in waiting if link.port_name in used or not active]:
+        raise endpoints.port_fault(faulty)
     if node.status and (as_client := await node.as_client()).sa_answers:
         check_sa_answers(as_client)
         lids = dict.fromkeys(str(link.sm_lid) for link in active)
@@ -86,6 +112,8 @@ async def check_sm(node: LocalNode) -> Finding:
 
 
 def check_privileges(node: LocalNode) -> Finding:
+    if node.status and not node.full_status:
+        return endpoints.check_rights(node.status)
     if unknown := _why_unknown(node):
         return unknown
     who, held = _capabilities(node)
@@ -109,7 +137,7 @@ def check_locked_memory(node: LocalNode) -> Finding:
     if not node.needs_verbs:
         return skipped("addr_prot none locks none")
     who, held = _capabilities(node)
-    status = node.status
+    status = node.full_status
     limit = status.locked_memory_limit if status else privileges.locked_memory_limit()
     if limit is None:
         return Finding("unlimited")
@@ -135,6 +163,8 @@ def _why_unknown(node: LocalNode) -> Finding | None:
     """This shell's privileges matter only if it is about to start the daemon."""
     if node.control.is_simulated:
         return _SIMULATED
+    if _is_hidden(node) or (node.status and not node.full_status):
+        return _NOT_VISIBLE
     if node.status or (isinstance(node.absence, NotRunning) and os.geteuid() == 0):
         return None
     is_stuck = isinstance(node.absence, Stuck)
@@ -142,6 +172,6 @@ def _why_unknown(node: LocalNode) -> Finding | None:
 
 
 def _capabilities(node: LocalNode) -> tuple[str, list[str]]:
-    if node.status:
-        return "the daemon", node.status.capabilities
+    if node.full_status:
+        return "the daemon", node.full_status.capabilities
     return "this shell", privileges.capabilities()

@@ -18,6 +18,7 @@ from libacm.services import parse_service
 from ..fleet.polling import ask_each
 from ..fleet.remote import MAX_DESTINATIONS, Node
 from ..hosts.operands import guess
+from ..sorting import natural_order
 from .endpoints import is_limited, partition_of, uses_multicast
 from .findings import PEER, Broken, Finding, note
 from .path import Pair, check_path
@@ -135,11 +136,15 @@ async def _check(explainer: Explainer, pair: Pair) -> list[Finding]:
     return [note(remark, "source"), *findings]
 
 
-def _networks(node: Node) -> Iterator[tuple[tuple[str, bytes, int], EndpointStatus]]:
-    """Rails often share a subnet prefix, so a node's nth port is paired with others' nth."""
-    seen: collections.Counter[tuple[str, bytes]] = collections.Counter()
-    for endpoint in reversed(node.status.endpoints):  # they are listed last device first
-        network = partition_of(endpoint), Gid(endpoint.gid).packed[:8]
+def _networks(node: Node) -> Iterator[tuple[tuple[object, ...], EndpointStatus]]:
+    """A node's nth port on a subnet is paired with the others' nth.
+
+    If the subnet is not known, its prefix stands for it, although subnets often share one.
+    """
+    seen: collections.Counter[tuple[object, ...]] = collections.Counter()
+    for endpoint in sorted(node.status.endpoints, key=lambda e: natural_order(e.name.encode())):
+        subnet = node.subnets.get(endpoint.port_name) or Gid(endpoint.gid).packed[:8]
+        network = partition_of(endpoint), subnet
         if endpoint.addresses:
             yield (*network, seen[network]), endpoint
         seen[network] += 1

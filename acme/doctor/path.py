@@ -10,15 +10,16 @@ import attrs
 import libacm
 from ibacm.admin.node_schema import CachedAddress
 from ibacm.admin.schema import EndpointStatus
+from ibacm.fabric.interface import PARTITION_MASK
 from libacm import PathRecord
-from libacm.addresses import Address
+from libacm.addresses import Address, AddressType
 from libacm.queries import address_query, path_query
 from libacm.wire import RECHECK
 
 from ..fleet.remote import Node, RemoteDaemon
 from . import endpoints
 from .findings import HERE, PEER, Broken, Finding, note, run_checks, skipped
-from .peer import Destination, Explainer, check_compatible, owns, same_port
+from .peer import Destination, Explainer, OnOtherSubnet, check_compatible, owns, same_port
 from .sa import DENIED, TIMED_OUT, ask_sa, path_between, silent_sa
 
 CHECKS = "address", "route", "cached path"
@@ -56,9 +57,21 @@ async def check_path(pair: Pair, explainer: Explainer) -> list[Finding]:
     with RemoteDaemon(pair.node.host) as daemon:
         check = _PathCheck(daemon, pair, explainer)
         steps = zip(CHECKS, (check.address, check.route, check.cached_path))
-        findings = await run_checks(
-            {name: functools.partial(asking_the_daemon, step) for name, step in steps}
-        )
+        try:
+            findings = await run_checks(
+                {name: functools.partial(asking_the_daemon, step) for name, step in steps}
+            )
+        except OnOtherSubnet as found:
+            source = found.endpoint.addresses[0]
+            if not (pair.source or pair.destination.addresses[0].is_ip):
+                pair.source = Address.of(source)
+                return await check_path(pair, explainer)
+            cause = (
+                f"{PEER} is on the subnet of {found.endpoint.port_name}, but {HERE} asks through"
+                f" {check.endpoint.port_name}"
+            )
+            fix = "start from an address of that port, or correct the IP route"
+            return [Broken(cause, fix, "wrong subnet").found_by("route")]
     pair.found_gid = check.path.dgid if check.path else None
     return findings
 
@@ -71,7 +84,7 @@ class _PathCheck:
         self._timeouts = explainer.timeouts
         self._destination = pair.destination
         self._address = pair.destination.addresses[0]
-        self._endpoint = _likely_endpoint(pair)
+        self.endpoint = _likely_endpoint(pair)
         self._cached = CachedAddress()
         self._gid = pair.destination.gid
         self.path: PathRecord | None = None
@@ -80,9 +93,9 @@ class _PathCheck:
         await self._read_cache(choose=True)
         before, address = self._cached, self._address
         if self._destination.endpoint:
-            check_compatible(self._endpoint, self._destination.endpoint)
+            check_compatible(self.endpoint, self._destination.endpoint)
         if address.is_port_address:
-            self._gid = self._gid or before.gid
+            self._gid = str(address) if address.type is AddressType.GID else self._gid or before.gid
             return skipped(f"a {address.type.name} needs no address lookup")
         if self._gid and not (self._pair.asks_peers or self._is_wrong(before.gid)):
             return skipped(f"{address} is at {self._gid}, as its owner reports")
@@ -92,6 +105,7 @@ class _PathCheck:
             self.path = await self._resolve(RECHECK * can_recheck)
         except (*TIMED_OUT, *DENIED) as error:
             return await self._without_answer(error)
+        self._follow(self.path)
         await self._read_cache()
         self._check_owner(before, self.path.dgid)
         self._gid = self.path.dgid
@@ -133,15 +147,19 @@ class _PathCheck:
         try:
             self.path = path = self.path or await self._resolve_known()
         except TIMED_OUT:
-            raise silent_sa(self._endpoint) from None
+            raise silent_sa(self.endpoint) from None
         except DENIED:
             raise await self._explain(is_silent=False) from None
+        self._follow(path)
         if not self._cached.route_origin:
             await self._read_cache(of=Address.of(path.dgid))
         origin = self._cached.route_origin
+        has_rails = len({each.port_name for each in self._pair.node.status.endpoints}) > 1
         return Finding(
-            f"LID {path.dlid}, P_Key {path.pkey:#06x}, SL {path.sl}, MTU {path.mtu_bytes},"
-            f" {path.rate_gbps} Gb/s" + (f" ({origin})" if origin else "")
+            f"from {self.endpoint.port_name} to " * has_rails
+            + f"LID {path.dlid}, P_Key {path.pkey:#06x}, SL {path.sl}, MTU {path.mtu_bytes},"
+            + f" {path.rate_gbps} Gb/s"
+            + f" ({origin})" * bool(origin)
         )
 
     async def cached_path(self) -> Finding:
@@ -150,7 +168,7 @@ class _PathCheck:
         if cached.dgid == cached.sgid:
             return skipped("a path to this node comes from its own port")
         self._gid = cached.dgid
-        endpoint = attrs.evolve(self._endpoint, gid=cached.sgid, pkey=cached.pkey)
+        endpoint = attrs.evolve(self.endpoint, gid=cached.sgid, pkey=cached.pkey)
         # Our daemon corrects its cache by the SA's answer, and drops a path that the SA denies.
         current = await ask_sa(self._daemon, endpoint, cached.dgid, self._timeouts.sa)
         if current is None:
@@ -164,6 +182,12 @@ class _PathCheck:
             fix = "renew the route file (route_data_file) from the SM and `acme reload`"
         raise Broken(f"the cached path to {PEER} has {', and '.join(found)}", fix, "wrong path")
 
+    def _follow(self, path: PathRecord) -> None:
+        """With no source, the daemon chooses the port, and may have tried several."""
+        for each in self._pair.node.status.endpoints:
+            if same_port(each.gid, path.sgid) and not (each.pkey ^ path.pkey) & PARTITION_MASK:
+                self.endpoint = each
+
     async def _resolve(self, flags: int = 0) -> PathRecord:
         query = address_query(self._address, self._pair.source, flags)
         return await self._daemon.resolve(query, self._timeouts.lookup)
@@ -171,7 +195,7 @@ class _PathCheck:
     async def _resolve_known(self) -> PathRecord:
         """Without multicast: by the GID that the owner reports, or by an address that is cached."""
         if self._destination.gid and not self._cached.gid:
-            query = path_query(path_between(self._endpoint, self._destination.gid), 0)
+            query = path_query(path_between(self.endpoint, self._destination.gid), 0)
             return await self._daemon.resolve(query, self._timeouts.lookup)
         return await self._resolve()
 
@@ -181,8 +205,8 @@ class _PathCheck:
             return
         addresses = self._destination.addresses if choose else (of or self._address,)
         source = self._pair.source
-        if of and not source:
-            source = next(map(Address.of, self._endpoint.addresses), None)
+        if self.path and not source:
+            source = next(map(Address.of, self.endpoint.addresses), None)
         contents = await self._daemon.cached(source, addresses, self._timeouts.sa)
         found = list(zip(addresses, contents.addresses))
         address, self._cached = max(found, key=lambda each: self._is_wrong(each[1].gid))
@@ -191,7 +215,7 @@ class _PathCheck:
             matching = [
                 e for e in self._pair.node.status.endpoints if e.name == contents.endpoint.name
             ]
-            self._endpoint = next(iter(matching), self._endpoint)
+            self.endpoint = next(iter(matching), self.endpoint)
 
     def _is_wrong(self, gid: str | None) -> bool:
         """Whether the destination is known to be at another port, of another node."""
@@ -202,8 +226,24 @@ class _PathCheck:
     async def _explain(self, *, is_silent: bool) -> Broken:
         destination = attrs.evolve(self._destination, addresses=(self._address,))
         return await self._explainer.explain(
-            self._daemon, self._endpoint, destination, self._gid, is_silent=is_silent
+            self._daemon,
+            self.endpoint,
+            destination,
+            self._gid,
+            is_silent=is_silent,
+            other_subnets=self._other_subnets(),
         )
+
+    def _other_subnets(self) -> list[EndpointStatus]:
+        """An endpoint in our partition on each subnet that is, or may be, another than ours."""
+        node, ours = self._pair.node, self.endpoint
+        by_subnet = {
+            node.subnets.get(each.port_name, each.port_name): each
+            for each in node.status.endpoints
+            if each.addresses and endpoints.partition_of(each) == endpoints.partition_of(ours)
+        }
+        by_subnet.pop(node.subnets.get(ours.port_name, ours.port_name), None)
+        return list(by_subnet.values())
 
 
 def _likely_endpoint(pair: Pair) -> EndpointStatus:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import math
 import re
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import trio
@@ -47,6 +48,13 @@ class Destination:
     peer: Node | None = None
     endpoint: EndpointStatus | None = None  # the peer's
     gid: str | None = None
+
+
+class OnOtherSubnet(Exception):
+    """The SA has no path to the destination from the endpoint that asked, but has from this one."""
+
+    def __init__(self, endpoint: EndpointStatus) -> None:
+        self.endpoint = endpoint
 
 
 def same_port(gid: str, other: str) -> bool:
@@ -143,8 +151,12 @@ class Explainer:
         gid: str | None,
         *,
         is_silent: bool,
+        other_subnets: Sequence[EndpointStatus],
     ) -> Broken:
-        """`is_silent`: no peer has answered for the address. Otherwise the SA has denied a path."""
+        """`is_silent`: no peer has answered for the address. Otherwise the SA has denied a path.
+
+        Raises `OnOtherSubnet` if one of the endpoints `other_subnets` has a path.
+        """
         address = destination.addresses[0]
         host = await self._host_name(address)
         peer = destination.peer
@@ -167,6 +179,9 @@ class Explainer:
         for port in ports if is_silent else ():
             if await ask_sa(daemon, endpoint, port, self.timeouts.sa):
                 return self._no_daemon(peer, is_on_fabric=True)
+        for other, port in itertools.product(other_subnets, ports):
+            if await ask_sa(daemon, other, port, self.timeouts.sa):
+                raise OnOtherSubnet(other)
         # That no adapter has the host's name means something only if this one has a host's name.
         is_missing = peer and any(same_port(endpoint.gid, each) for each in adapters)
         if ports or is_missing or not is_silent:

@@ -20,7 +20,7 @@ STYLES: dict[str, Style] = {"ok": "green", "note": "yellow", "skipped": "dim", "
 # A fault early in this list can cause those after it.
 _ROOT_CAUSE_FIRST = [
     *["SM", "device", "port", "daemon", "privileges", "source", "partition", "group", "conflicts"],
-    *["address", "route", "cached path"],
+    *["address", "route", "cached path", "audit"],
 ]
 _WIDEST_LABEL = 40
 
@@ -42,12 +42,8 @@ def summarize(healthy: dict[str, str], findings: Sequence[Finding]) -> list[Find
         for host, remark in sorted(healthy.items(), key=lambda item: item[1])
         if (host,) not in first_fault
     ]
-    # Faults on the way to different peers can have different causes, so those all stay.
-    shown += [
-        each
-        for each in faults
-        if each == first_fault[each.hosts] or (each.peer and not each.blames_peer)
-    ]
+    # What a host's peers blame it for is a symptom of its first fault.
+    shown += [each for each in faults if not each.blames_peer or each == first_fault[each.hosts]]
     shown += [each for each in findings if each.verdict == "note"]
     groups: dict[Finding, list[Finding]] = {}
     for each in shown:

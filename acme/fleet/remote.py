@@ -42,6 +42,11 @@ class Node:
     error: AcmError | None = None
     # By port name, whether the SA answered a question through it. Only `acme doctor` asks one.
     sa_answers: Mapping[str, bool] = attrs.Factory(dict)
+    subnets: Mapping[str, str] = attrs.field()  # by port name, where that is known
+
+    @subnets.default
+    def _reported_subnets(self) -> Mapping[str, str]:
+        return {port.port_name: port.subnet for port in self.status.ports if port.subnet}
 
     @property
     def is_legacy(self) -> bool:

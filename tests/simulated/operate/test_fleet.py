@@ -5,6 +5,7 @@ import functools
 import json
 import socket
 
+import attrs
 import pytest
 import trio
 
@@ -31,9 +32,11 @@ class Fleet:
         self._capsys = capsys
         self._port = 0
 
-    async def add(self, count=1, pkeys=(0xFFFF,), **options):
+    async def add(self, count=1, pkeys=(0xFFFF,), rails=(1,), lacking=None, **options):
         for _ in range(count):
-            node = self.cluster.add(pkeys)
+            node = self.cluster.add(pkeys, rails)
+            if lacking is not None:
+                node.remove_rail(lacking)
             address = service_address(len(self.cluster.nodes)), self._port
             listener = self._cleanup.enter_context(socket.create_server(address))
             self._port = listener.getsockname()[1]
@@ -111,16 +114,78 @@ async def test_a_dead_sm_is_one_finding(fleet, mock_clock):
     ]
 
 
-async def test_a_second_port_is_needed_if_most_nodes_use_theirs(fleet, mock_clock):
-    nodes = await fleet.add(3)
-    ports = []
-    for node in nodes:
+@pytest.mark.parametrize("cabled", [1, 2])
+async def test_a_port_that_was_never_used_is_needed_if_most_nodes_use_theirs(
+    fleet, mock_clock, cabled
+):
+    for index, node in enumerate(await fleet.add(3)):
         adapter = node.machine.add_adapter("ibsim1", node.lid << 32)
-        ports.append(node.machine.add_port(adapter, node.lid << 32 | 1, node.lid + 100))
-    fleet.cluster.subnet.change(ports[0], active=False)
-    assert (await fleet.doctor())[1] == ([1], "port down", "ibsim1 port 1 has no link")
-    fleet.cluster.subnet.change(ports[1], active=False)
-    assert await fleet.doctor() == [([1, 2, 3], "ok", "")]
+        port = node.machine.add_port(adapter, node.lid << 32 | 1, node.lid + 100)
+        fleet.cluster.subnet.change(port, active=index < cabled)
+    faults = [([3], "port down", "ibsim1 port 1 has no link")] if cabled == 2 else []
+    assert (await fleet.doctor())[1:] == faults
+
+
+GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
+
+
+async def test_nodes_of_several_kinds_are_paired_by_subnet(fleet, mock_clock):
+    await fleet.add(3, rails=GPU)
+    await fleet.add(rails=(1,))
+    await fleet.add(2, rails=(0, 1))
+    assert await fleet.doctor() == [([*range(1, 7)], "ok", "")]
+    assert fleet.pairs == 4 * 3 + 2 * 3 * 2 + 5 * 4  # rail 0, rails 1 and 2, and storage
+
+
+@pytest.mark.parametrize("since_boot", [False, True])
+async def test_a_lost_adapter_is_blamed_on_its_node(fleet, mock_clock, since_boot):
+    await fleet.add(4, rails=GPU)
+    if since_boot:
+        await fleet.add(rails=GPU, lacking=1)
+    else:
+        (await fleet.add(rails=GPU))[0].remove_rail(1)
+    why = "other nodes use" if since_boot else "was in use"
+    assert await fleet.doctor() == [
+        ([1, 2, 3, 4], "ok", ""),
+        ([5], "adapter missing", f"it lacks the adapter ibsim1, which {why}"),
+    ]
+
+
+async def test_a_slow_link_a_cable_and_a_subnet_are_all_named(fleet, mock_clock):
+    nodes = await fleet.add(4, rails=GPU, min_rate=2)
+    nodes[0].change_rail(2, rate=2)
+    slow = [1], "port", "ibsim2 port 1 runs at 2.5 Gb/s, but on other nodes at 10"
+    healthy, (hosts, title, detail) = await fleet.doctor()
+    assert (healthy, (hosts, title, detail.partition(";")[0])) == (([1, 2, 3, 4], "ok", ""), slow)
+
+    nodes[1].change_rail(1, active=False)
+    cable = [2], "port down", "ibsim1 port 1 has no link"
+    fleet.cluster.subnets[1].sa.is_running = False
+    no_sm = [1, 2, 3, 4], "SM down", "the subnet manager of ibsim3 port 1 answers no node"
+    assert (await fleet.doctor())[:-1] == [no_sm, cable]
+    for node in nodes:
+        node.change_rail(3, active=False)
+    no_link = [1, 2, 3, 4], "subnet down", "no node has a link on ibsim3 port 1"
+    assert (await fleet.doctor())[:-1] == [no_link, cable]
+
+
+async def test_an_observing_daemon_and_an_older_one_are_noted(fleet, mock_clock, monkeypatch):
+    await fleet.add(observe=True)
+    await fleet.add(2)
+    collect = NodeQueries._collect
+
+    def older_on_host3(self):
+        status = collect(self)
+        return attrs.evolve(status, version="0.1.9") if status.ports[0].lid == 13 else status
+
+    monkeypatch.setattr(NodeQueries, "_collect", older_on_host3)
+    healthy, observing, older = await fleet.doctor()
+    assert (healthy, observing[:2], older[:2]) == (
+        ([1, 2, 3], "ok", ""),
+        ([1], "mode"),
+        ([3], "version"),
+    )
+    assert older[2].startswith(f"it runs ibacm 0.1.9, and other nodes {__version__};")
 
 
 async def test_limited_members_are_no_fault_where_they_need_not_talk(fleet, mock_clock):
@@ -220,7 +285,7 @@ async def test_a_node_query_sends_nothing_and_changes_nothing(fleet, mock_clock)
     assert (known["gid"], known["route_origin"], unknown["gid"]) == (peer.gid, "SA", None)
     assert set(json.loads(ask(node, Question.STATUS)[1])) == {
         *["version", "uptime_seconds", "counters", "options", "ports", "links", "endpoints"],
-        *["unserved_addresses", "truncated"],
+        *["unserved_addresses", "truncated", "missing_ports", "observing", "usage"],
     }
     for bad in [9], [Question.CACHE], [Question.CACHE, wire.Entry(wire.DESTINATION, 99, b"")]:
         assert ask(node, *bad) == (Status.EINVAL, b"")

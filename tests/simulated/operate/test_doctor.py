@@ -1,0 +1,99 @@
+"""`acme doctor` and `acme cache warm` on one node, which may have several rails."""
+
+from pathlib import Path
+
+import pytest
+import trio
+import trio.testing
+
+import ibacm
+from tests.simulated.cluster import named
+
+GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
+STORAGE = 0, 1
+
+
+async def doctor(desk, *argv):
+    """The exit status, and each check's verdict and text."""
+    await trio.testing.wait_all_tasks_blocked()
+    trio.lowlevel.current_clock().jump(0.2)  # the status is reused for a moment
+    ran = await desk.acme("doctor", *argv, "--json", "--timeout", "600")
+    assert ran.err == ""
+    return ran.status, {e["link"]: f"{e['verdict']}: {e['detail']}" for e in ran.json["links"]}
+
+
+async def open_for_jobs(desk, node=None, **options):
+    Path(desk.service).with_name("ibacm.sock").symlink_to(desk.service)
+    return await desk.open(node, **options)
+
+
+@pytest.fixture
+async def gpu(desk, mock_clock):
+    """host1. The second port of its first adapter has never had a cable."""
+    mock_clock.autojump_threshold = 0.002
+    desk.cluster.options.update(announce=False)
+    node = desk.cluster.add(rails=GPU)
+    unused = node.machine.add_port(node.rails[0].adapter, 0x99, 99)
+    node.cluster.subnet.change(unused, active=False)
+    return await open_for_jobs(desk, node)
+
+
+async def test_a_rail_that_has_been_in_use_must_work(desk, mock_clock, gpu):
+    status, checks = await doctor(desk)
+    assert (status, "ibsim0 port 2 has no link" in checks["port"]) == (0, True)
+    gpu.change_rail(1, active=False)
+    status, checks = await doctor(desk)
+    assert (status, checks["port"]) == (1, "broken: ibsim1 port 1 has no link")
+    gpu.change_rail(1, active=True)
+    assert (await doctor(desk))[0] == 0
+
+    desk.cluster.subnets[1].sa.is_running = False
+    status, checks = await doctor(desk)
+    assert (status, checks["SM"]) == (1, "broken: the SA at LID 1 does not answer ibsim3 port 1")
+
+    gpu.remove_rail(2)
+    status, checks = await doctor(desk)
+    assert (status, checks["device"]) == (
+        1,
+        "broken: it lacks the adapter ibsim2, which was in use",
+    )
+
+
+async def test_a_peer_on_the_other_subnet(desk, mock_clock, gpu):
+    peer = await desk.cluster.add(rails=STORAGE).start(addresses=named("store"))
+    for destination in "store", peer.gid:
+        status, checks = await doctor(desk, destination)
+        assert (status, checks["cached path"]) == (0, "ok: agrees with the SA's")
+        assert checks["route"].startswith(f"ok: from ibsim3 port 1 to LID {peer.lid},")
+
+    status, checks = await doctor(desk, peer.gid, "-s", "host1")
+    assert status == 1
+    assert "on the subnet of ibsim3 port 1, but" in checks["route"]
+    assert checks["route"].endswith("asks through ibsim0 port 1")
+
+    await peer.stop()
+    assert "is on the fabric, but nobody answers" in (await doctor(desk, "store"))[1]["address"]
+    peer.change_rail(0, active=False)
+    assert "is not on the fabric" in (await doctor(desk, "store"))[1]["address"]
+
+
+@pytest.mark.parametrize(("options", "text"), [({"observe": True}, "note: it is only observing")])
+async def test_a_daemon_that_leaves_requests_to_the_sa(desk, mock_clock, options, text):
+    await open_for_jobs(desk, **options)
+    status, checks = await doctor(desk, "host1")
+    assert (status, checks["mode"][: len(text)]) == (0, text)
+
+
+async def test_an_older_program_than_is_installed(desk, mock_clock, monkeypatch):
+    await open_for_jobs(desk)
+    running = ibacm.__version__
+    assert "version" not in (await doctor(desk))[1]
+    monkeypatch.setattr(ibacm, "__version__", "0.10.0")
+    status, checks = await doctor(desk, "host1")
+    assert (status, checks["route"][:3]) == (1, "ok:")
+    assert checks["version"] == (
+        f"broken: an older program is running than is installed: ibacm {running}, not 0.10.0"
+    )
+    monkeypatch.setattr(ibacm, "__version__", "0.1.9")
+    status, checks = await doctor(desk)
+    assert (status, checks["version"][:5]) == (0, "note:")
