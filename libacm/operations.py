@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from . import reports
-from .addresses import Address, Lid
+from .addresses import Lid
 from .connection import Connection
 from .errors import AcmError, ConnectionLost, ServiceError, refusal
 from .path import PathRecord
@@ -132,7 +132,7 @@ def perf(connection: Connection, deadline: Deadline, which: object) -> Steps[Cou
         # The C daemon takes the number for a port's as well, but finds an endpoint by address.
         found = yield from _find_endpoint(connection, deadline, chosen, 0)
         if found and found.addresses:
-            request = reports.counters_request(Address.of(found.addresses[0]))
+            request = reports.counters_request(reports.listed_address(found.addresses[0]))
             reply = yield from connection.ask(request, deadline)
     if status := reply[STATUS_AT]:
         raise refusal(status, f"read the counters of {f'endpoint {chosen}' if chosen else 'ibacm'}")

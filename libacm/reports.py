@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import attrs
@@ -93,6 +94,12 @@ def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode("utf-8", "surrogateescape")
 
 
+def listed_address(text: str) -> Address:
+    """One of `Endpoint.addresses`. The C daemon lists an interface's address as 192.0.2.1/24."""
+    without_prefix_length = Address.of(re.sub(r"(?<=.)/[0-9]+$", "", text))
+    return without_prefix_length if without_prefix_length.is_ip else Address.of(text)
+
+
 def default_source(endpoints: Sequence[Endpoint]) -> Address | None:
     """An address in the default partition if there is one there, and a name before an IP."""
     # A port's endpoints come in reverse order of P_Key index, so its last is nearest the default.
@@ -100,4 +107,4 @@ def default_source(endpoints: Sequence[Endpoint]) -> Address | None:
     if not last_of_port:
         return None
     chosen = max(last_of_port.values(), key=lambda each: each.pkey & _PARTITION == _PARTITION)
-    return min(map(Address.of, chosen.addresses), key=lambda address: address.is_ip)
+    return min(map(listed_address, chosen.addresses), key=lambda address: address.is_ip)

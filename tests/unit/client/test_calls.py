@@ -184,6 +184,7 @@ def test_an_endpoint_of_a_thousand_addresses(start, client):
         ([(1, 0x8002, ["a"]), (2, 0x8003, ["b"]), (2, 0x7FFF, ["c"])], b"c"),
         ([(1, 0x7FFF, ["limited"]), (1, 0x8001, ["index0"])], b"index0"),
         ([(1, 0x8002, ["a"]), (1, 0xFFFF, [])], b"a"),
+        ([(1, 0xFFFF, ["192.0.2.1/24", "2001:db8::1/64", "rack/1"])], b"rack/1"),
         ([(1, 0xFFFF, ["first"]), (2, 0xFFFF, ["second"])], b"first"),
     ],
 )
@@ -195,6 +196,11 @@ def test_a_name_borrows_a_source_from_the_c_daemon_once(start, client, endpoints
     daemon.requests.clear()
     assert acm.resolve("host3").dlid == 13
     assert [request[24:88].rstrip(b"\0") for request in daemon.requests] == [source]
+
+
+def test_an_address_that_c_lists_with_its_prefix_length_is_an_ip_address():
+    for ip, length in ("192.0.2.1", 24), ("2001:db8::1", 64):
+        assert libacm.reports.listed_address(f"{ip}/{length}") == libacm.addresses.Address.of(ip)
 
 
 def test_a_borrowed_source_that_is_withdrawn_is_replaced(start, client):
