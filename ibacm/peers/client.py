@@ -32,7 +32,7 @@ _MOST_FREE_TRIES = 5
 class AddressQuery(Query):
     address: Address
     source: Address
-    last_owner: Target | None  # is asked first, which spares the group a request
+    last_owner: Target | None  # is asked first, so that the group need not be
     multicasts: int = 0
     send_error: str = ""
     neighbour_search: trio.CancelScope | None = None
@@ -169,11 +169,16 @@ class AddressClient(Retrier[AddressQuery]):
     def _source_tag(self, query: AddressQuery) -> bytes:
         """Padding that makes a C peer start a new entry for us, and so answer.
 
-        It files us under all 64 bytes of our source address, and keeps the LID that it first found
-        there. Ours may have changed before we started, so retries always have the tag.
+        It files us under all 64 bytes of our source address, and keeps the LID and the QP number
+        that it first overheard. Either may have changed since, so retries always have the tag. So
+        do first tries if we announce, since every peer has then overheard the daemon before us.
         """
-        is_tagged = self._tags_first_tries or query.multicasts
-        return self._info.state.lid.to_bytes(2, "big") if is_tagged else b""
+        channel = self._info.sender.channel
+        if channel and (
+            self._tags_first_tries or query.multicasts or self._context.options.announce
+        ):
+            return self._info.state.lid.to_bytes(2, "big") + channel.qpn.to_bytes(3, "big")
+        return b""
 
     async def _ask_the_kernel(self, query: AddressQuery, scope: trio.CancelScope) -> None:
         info = self._info
