@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from .device import LinuxDevice
-from .interface import Device, DeviceInfo, FabricError, FabricUnavailable
+from .interface import Device, DeviceInfo, Fabric, FabricError, FabricUnavailable
+from .links import read_links
 from .pyverbs_loader import load_pyverbs
 from .sysfs import Sysfs
 from .umad_device import UmadDevice
@@ -54,6 +55,38 @@ class VerbsFabric(UmadFabric):
         super().__init__()
 
 
-def fabric_for(addr_prot: str) -> UmadFabric:
+class WaitingFabric:
+    """The daemon's back end, for a node that may lack pyverbs or libibverbs, and may not need them.
+
+    Until the real back end loads, the InfiniBand devices are listed from sysfs, and opening one
+    fails with the reason. Each listing tries again.
+    """
+
+    def __init__(self, kind: type[UmadFabric]) -> None:
+        self._kind = kind
+        self._fabric: Fabric | None = None
+        self.problem = ""
+        self._load()
+
+    def _load(self) -> None:
+        try:
+            self._fabric, self.problem = self._fabric or self._kind(), ""
+        except FabricUnavailable as error:
+            self.problem = str(error)
+
+    def devices(self) -> list[DeviceInfo]:
+        if self._fabric is None and (names := dict.fromkeys(each.device for each in read_links())):
+            self._load()
+            if self.problem:
+                return [DeviceInfo(name, name) for name in names]
+        return self._fabric.devices() if self._fabric else []
+
+    def open(self, device: DeviceInfo) -> Device:
+        if self._fabric is None:
+            raise FabricError(self.problem)
+        return self._fabric.open(device)
+
+
+def fabric_for(addr_prot: str) -> WaitingFabric:
     """Only the multicast address protocol needs queue pairs."""
-    return UmadFabric() if addr_prot == "none" else VerbsFabric()
+    return WaitingFabric(UmadFabric if addr_prot == "none" else VerbsFabric)

@@ -19,7 +19,7 @@ from ibacm.config.files import ConfigFiles, KnownHosts
 from ibacm.config.lines import ConfigError
 from ibacm.config.load import Config, obstacle_to_writing
 from ibacm.daemon import Daemon
-from ibacm.fabric.interface import Fabric, FabricError
+from ibacm.fabric.interface import Fabric
 from ibacm.fabric.verbs import fabric_for
 from ibacm.kernel.host import open_linux_host
 
@@ -59,15 +59,14 @@ def dry_run(launch: Launch) -> str:
         raise ServiceError(obstacle)
     if options.metrics_listen:
         importlib.import_module("ibacm.admin.scrapes")
-    try:
-        trio.run(build_daemon, fabric_for(options.addr_prot))
-    except FabricError as error:
-        raise ServiceError(str(error)) from error
+    fabric = fabric_for(options.addr_prot)
+    trio.run(build_daemon, fabric)
+    problems = list(map(str, config.problems))
+    if fabric.problem and fabric.devices():
+        problems.append(f"every request will be declined: {fabric.problem}")
     _save_hosts(config)
     port = None if options.server_mode == "unix" else options.server_port
-    result = DryRunResult(
-        __version__, list(map(str, config.problems)), port, options.metrics_listen
-    )
+    result = DryRunResult(__version__, problems, port, options.metrics_listen)
     return json.dumps(attrs.asdict(result))
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from ibacm.config.files import ConfigFiles
-from ibacm.config.load import Config
-from ibacm.fabric.interface import Fabric, FabricError
+from ibacm.fabric.interface import FabricError
 from ibacm.fabric.verbs import fabric_for
 
 from . import descriptors, process
@@ -41,7 +40,7 @@ def _run_until_restart(
     """Returns the descriptors for the next program, or None if the daemon is to stop."""
     files = ConfigFiles(launch.options_path, launch.address_path)
     config = files.load(known_hosts=load_saved_hosts(inherited.pop(Role.HOSTS, [])))
-    fabric = _open_fabric(config)
+    fabric = fabric_for(config.options.addr_prot)
     stops = process.defer_stop_signals()
     lock, lock_problem = take_lock(config.options.lock_file, inherited.pop(Role.LOCK, []))
     passed_on = None
@@ -73,10 +72,3 @@ def _logged_failure(error: Exception, log: logging.Logger) -> ServiceError:
         return ServiceError(str(cause))
     log.error("stopped by an unexpected error", exc_info=error)
     return ServiceError(f"stopped by {cause!r}; the log has the details")
-
-
-def _open_fabric(config: Config) -> Fabric:
-    try:
-        return fabric_for(config.options.addr_prot)
-    except FabricError as error:
-        raise ServiceError(str(error)) from error

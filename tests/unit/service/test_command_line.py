@@ -66,15 +66,6 @@ def start(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("mode", ["-P", "-D"])
-def test_without_pyverbs_it_exits_with_one_line(start, mode):
-    daemon = start(mode, "")
-    out, error = daemon.communicate()
-    [line] = error.splitlines()
-    assert (daemon.returncode, out) == (1, "")
-    assert "python3-pyverbs" in line and "--simulate" in line
-
-
 HANG = "import time; print(flush=True); time.sleep(200)"
 
 

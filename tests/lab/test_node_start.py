@@ -1,0 +1,39 @@
+"""What a daemon finds as it starts: no pyverbs, no host name yet, or peers that remember it."""
+
+import json
+
+import pytest
+
+import libacm
+from tests.lab.driver import OUR_ACME, OUR_IBACM, lid_of
+from tests.waiting import wait_for
+
+
+def status(lab, host):
+    return json.loads(lab.run(host, OUR_ACME, "status", "--json").stdout)
+
+
+def test_without_pyverbs_it_stays_up_declines_and_says_why(lab, tmp_path):
+    (tmp_path / "pyverbs.py").write_text("raise ImportError('hidden')")
+    hidden = "env", f"PYTHONPATH={tmp_path}"
+    lab.start_ours("host1", groups=0, wrapper=hidden)
+    assert "cannot load pyverbs" in lab.wait_for_log("host1", "cannot use")
+    with libacm.Client(lab.socket("host1")) as client, pytest.raises(libacm.AcmError):
+        client.resolve(libacm.Lid(12))
+    (problem,) = json.loads(lab.run("host1", *hidden, OUR_IBACM, "--dry-run").stdout)["problems"]
+    assert "cannot load pyverbs" in problem
+
+
+def test_a_c_peer_answers_the_first_try_after_we_announced_and_restarted(lab):
+    lab.start_c("host2")
+    lab.start_ours("host1", announce=True)
+    wait_for(lambda: multicasts(lab) >= len(status(lab, "host1")["endpoints"][0]["addresses"]))
+    for _ in range(2):
+        lab.start_ours("host1", announce=True)
+        with libacm.Client(lab.socket("host1")) as client:
+            assert client.resolve("host2").dlid == lid_of("host2")
+        assert status(lab, "host1")["retries"]["address"] == 0
+
+
+def multicasts(lab):
+    return sum(each.get("dlid", 0) >= 0xC000 for each in lab.trace())
