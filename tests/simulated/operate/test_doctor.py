@@ -7,6 +7,9 @@ import trio
 import trio.testing
 
 import ibacm
+from ibacm import privileges
+from ibacm.fabric.interface import FabricError, LockedMemoryRefused
+from ibacm.fabric.simulated.adapter import SimulatedDevice
 from tests.simulated.cluster import named
 
 GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
@@ -84,6 +87,13 @@ async def test_a_daemon_that_leaves_requests_to_the_sa(desk, mock_clock, options
     assert (status, checks["mode"][: len(text)]) == (0, text)
 
 
+async def test_jobs_that_send_no_service_id(desk, mock_clock):
+    await open_for_jobs(desk, route_key="service_id", acme_plus_kernel_only=True)
+    assert "jobs get the default SL" in (await doctor(desk))[1]["port file"]
+    Path(desk.service).with_name("ibacm.sock").unlink()
+    assert "default SL" not in (await doctor(desk))[1]["port file"]
+
+
 async def test_an_older_program_than_is_installed(desk, mock_clock, monkeypatch):
     await open_for_jobs(desk)
     running = ibacm.__version__
@@ -97,3 +107,20 @@ async def test_an_older_program_than_is_installed(desk, mock_clock, monkeypatch)
     monkeypatch.setattr(ibacm, "__version__", "0.1.9")
     status, checks = await doctor(desk)
     assert (status, checks["version"][:5]) == (0, "note:")
+
+
+@pytest.mark.parametrize(
+    ("error", "check"), [(LockedMemoryRefused, "locked memory"), (FabricError, "privileges")]
+)
+async def test_the_kind_of_error_counts_and_not_its_words(
+    desk, mock_clock, monkeypatch, error, check
+):
+    def refuse(*_):
+        raise error("no locked memory" if error is FabricError else "no room")
+
+    monkeypatch.setattr(SimulatedDevice, "open_channel", refuse)
+    monkeypatch.setattr(privileges, "capabilities", lambda: ["CAP_NET_RAW", "CAP_NET_ADMIN"])
+    monkeypatch.setattr(privileges, "locked_memory_limit", lambda: 1 << 30)
+    await open_for_jobs(desk)
+    status, checks = await doctor(desk)
+    assert (status, list(checks)[-1]) == (1, check)
