@@ -99,12 +99,13 @@ def duration(seconds: float) -> str:
 def describe_source(source: Source) -> str:
     """Whether a table or a preload file is in, how large, how old and trusted."""
     if source.loaded:
-        doubt = "expired" if source.expired else "not trusted until checked"
+        doubt = "served as stale after a sample" if source.sampled else "not trusted until checked"
+        doubt = "expired" if source.expired else doubt
         trust = "trusted" if source.trusted else doubt
         text = f"{counted(source.rows, 'row')}, {duration(source.age_seconds or 0)} old, {trust}"
     else:
         text = "not in"
-    if source.next_fetch_seconds is not None and (source.problem or not source.trusted):
+    if source.next_fetch_seconds is not None:
         wait = source.next_fetch_seconds
         text += f", to be fetched in {duration(math.ceil(wait))}" if wait else ", being fetched"
     return f"{text}; the last fetch failed: {source.problem}" if source.problem else text

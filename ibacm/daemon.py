@@ -21,7 +21,6 @@ from .config.load import Config
 from .config.options import Options
 from .fabric.interface import Fabric
 from .serve.handover import Handover
-from .serve.reply_cache import ReplyCache
 from .serve.server import Server
 from .topology.resolver import Resolver
 from .topology.restart import Restorer, take_snapshot
@@ -33,7 +32,7 @@ RELOADABLE = frozenset(
         *["timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
         *["route_preload", "route_data_file", "addr_preload", "addr_data_file"],
         *["support_ips_in_addr_cfg", "serve_stale", "announce", "route_key", "negative_timeout"],
-        *["route_prefetch", "prefetch_spread"],
+        *["route_prefetch", "prefetch_spread", "route_audit"],
     ]
 )
 
@@ -61,14 +60,15 @@ class Daemon:
         shares_process: bool = False,
         snapshot: bytes = b"",
         boot_time: Callable[[], float] = lambda: time.clock_gettime(time.CLOCK_BOOTTIME),
+        wall_time: Callable[[], float] = time.time,
     ) -> None:
         """`snapshot` is an earlier daemon's. `boot_time` is a clock that both of them share."""
         self._boot_time = boot_time
         self.context = Context(config, host, log, limits or Limits(), random or Random())
-        self._replies = ReplyCache(self.context.limits.cached_replies)
-        self.resolver = Resolver(self.context, fabric, hostname, self._replies.clear)
+        self.context.wall_time = wall_time
+        self.resolver = Resolver(self.context, fabric, hostname, lambda: None)
         node_query = NodeQueries(self.resolver).answer
-        self.server = Server(self.resolver, self._replies, node_query, linger=not shares_process)
+        self.server = Server(self.resolver, node_query, linger=not shares_process)
         if snapshot:
             devices = self.resolver.devices
             devices.on_open = Restorer(self.context, devices, snapshot, boot_time).restore
@@ -104,6 +104,8 @@ class Daemon:
         self.context.config = attrs.evolve(config, options=attrs.evolve(new, **kept))
         devices = self.resolver.devices
         devices.arrange(changed=True)
+        for endpoint in devices.endpoints:
+            await endpoint.reconfigure()
         for port in devices.ports:
             port.preloader.reload(port.endpoints)
         for port in devices.ports:
@@ -129,5 +131,4 @@ class Daemon:
     async def _follow_the_network(self) -> NoReturn:
         while True:
             await self.context.host.wait_network_change()
-            self._replies.forget_routed()
             self.resolver.devices.read_interfaces()

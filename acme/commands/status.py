@@ -8,7 +8,14 @@ import time
 from collections.abc import Iterator
 
 from ibacm.admin.protocol import Command
-from ibacm.admin.schema import EndpointStatus, LoggedError, LookupTimes, PortStatus, Status
+from ibacm.admin.schema import (
+    AuditCounts,
+    EndpointStatus,
+    LoggedError,
+    LookupTimes,
+    PortStatus,
+    Status,
+)
 from libacm.addresses import printable
 
 from .. import subcommands
@@ -143,9 +150,20 @@ def _endpoint(endpoint: EndpointStatus, port: PortStatus | None) -> Iterator[str
     yield _field("entries", _nonzero(endpoint.entries))
     for source in endpoint.sources:
         yield _field(source.kind, describe_source(source))
+    if endpoint.audits and endpoint.audits.audits:
+        yield _field("audits", _audits(endpoint.audits))
     for conflict in endpoint.conflicts:
         text = printable(f"{conflict.address} is also claimed by {conflict.gid}")
         yield _field("conflict", "") + paint(text, "red")
+
+
+def _audits(counts: AuditCounts) -> str:
+    text = f"{counts.audits:,}, with {counted(counts.mismatches, 'mismatch', 'mismatches')}"
+    if counts.mismatches:
+        text += f" (the last {duration(max(0, time.time() - counts.last_mismatch))} ago)"
+    if counts.changed_peers:
+        text += f"; {counts.changed_peers:,} found that a peer had moved or left"
+    return text
 
 
 def _errors(errors: list[LoggedError]) -> Iterator[str]:

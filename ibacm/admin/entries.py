@@ -14,11 +14,12 @@ import trio
 
 from libacm.addresses import Address, Gid
 
-from ..cache.answers import Failure
-from ..cache.cache import Found
+from ..cache.cache import Rows, is_plausible
+from ..cache.failures import Failure
 from ..cache.keys import PLAIN, Key
+from ..cache.policy import Caller, Decision, Failed
 from ..cache.preload import flush_routes
-from ..cache.state import ABSENT, FAILED, NEVER, SUSPECT, VALID, Event, Origin, after, may_serve
+from ..cache.state import ABSENT, NEVER, SUSPECT, VALID, Origin
 from ..topology.endpoint import Endpoint
 from .protocol import Condition, Row
 
@@ -31,7 +32,7 @@ CHANGE_SLICE = 200
 
 class Entry(NamedTuple):
     key: Key
-    found: Found
+    found: Rows
     condition: Condition
     failure: Failure | None
 
@@ -42,7 +43,7 @@ class Entry(NamedTuple):
 
     @property
     def gid(self) -> bytes:
-        address, route, _ = self.found
+        address, route = self.found
         if self.failure and not address:
             return self.failure.gid or self.key.gid
         return address.gid if address else route.gid if route and self.path else b""
@@ -51,14 +52,14 @@ class Entry(NamedTuple):
 def entry_of(endpoint: Endpoint, key: Key, now: float) -> Entry | None:
     """None for a key that holds nothing."""
     cache = endpoint.cache
-    found = address, route, state = cache.find(key, now)
-    if state is VALID:
+    found = address, route = cache.find(key, now)
+    failure = cache.failure(key, now) if cache.failures else None
+    decision = cache.decide_path(found, now, Caller.CLIENT, failure.kind if failure else Failed.NO)
+    if decision is Decision.SERVE:
         return Entry(key, found, Condition.READY, None)
-    failure = cache.failure(key, now)
-    is_served = may_serve(state, endpoint.info.context.options.serve_stale)
-    if failure and (after(state, Event.NO_ANSWER) is FAILED or not is_served):
+    if decision is Decision.REFUSE:
         return Entry(key, found, Condition.FAILED, failure)
-    if state is SUSPECT:
+    if is_plausible(route, now) and (address is None or is_plausible(address, now)):
         condition = Condition.SUSPECT
     elif key in endpoint.lookups.active:
         is_asked = key.destination in endpoint.peers.queries
@@ -74,7 +75,7 @@ def entry_of(endpoint: Endpoint, key: Key, now: float) -> Entry | None:
 
 def keys_of(endpoint: Endpoint) -> Iterator[Key]:
     cache, active = endpoint.cache, list(endpoint.lookups.active)
-    cold = (key for key in active if not cache.is_listed(key) and not cache.paths.asked.get(key))
+    cold = (key for key in active if not cache.is_listed(key) and not cache.uses.get(key))
     return itertools.chain((key for key in cold if key not in cache.failures), cache.keys())
 
 
@@ -138,8 +139,8 @@ def rows_of(endpoint: Endpoint, entries: Iterable[Entry]) -> list[Row]:
 
 
 def _row(endpoint: Endpoint, entry: Entry, now: float) -> Row:
-    key, (address, route, _), condition, failure = entry
-    path, cached = entry.path, endpoint.cache.paths.asked.get(key)
+    key, (address, route), condition, failure = entry
+    path = entry.path
     rows = [row for row in (address, route if path else None) if row]
     asked = zip(PLAIN._fields, key.parameters, PLAIN)
     return Row(
@@ -149,7 +150,7 @@ def _row(endpoint: Endpoint, entry: Entry, now: float) -> Row:
         path.hex(),
         Gid(entry.gid) if entry.gid else None,
         round(now - max(row.learnt for row in rows), 1) if rows else None,
-        cached.hits if cached else 0,
+        endpoint.cache.uses.hits(key),
         address.origin.value if address else None,
         route.origin.value if route and path else None,
         failure.status if failure else 0,
@@ -172,7 +173,7 @@ async def flush_entries(
         chosen = []
         async for entries in Slices(endpoint, CHANGE_SLICE, take_turn):
             for entry in filter(selection.__contains__, entries):
-                origins = [row.origin for row in entry.found[:2] if row]
+                origins = [row.origin for row in entry.found if row]
                 if Origin.LOCAL not in origins:
                     chosen.append(entry.key)
                     result.preloaded += Origin.PRELOADED in origins

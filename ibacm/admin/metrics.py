@@ -56,6 +56,18 @@ _USAGE_METRICS = {
     "audits_agreed": "Samples of the declined requests in which the SA agreed with the cache.",
     "audits_differed": "Samples of the declined requests in which the SA differed from the cache.",
 }
+# By field of `AuditCounts`.
+_AUDIT_METRICS = {
+    "audits": ("ibacm_audits_total", "Cached routes that were compared with the SA's."),
+    "mismatches": (
+        "ibacm_audit_mismatches_total",
+        "Audits that found a change which probably concerns other routes too.",
+    ),
+    "changed_peers": (
+        "ibacm_audit_changed_peers_total",
+        "Audits that found that one peer had moved or left.",
+    ),
+}
 # By field of `Source`.
 _SOURCE_METRICS = {
     "loaded": "Whether the route table or preload file is in the cache.",
@@ -199,6 +211,9 @@ def _of_the_endpoints(status: Status) -> Iterator[Metric]:
         _ENDPOINT_LABELS,
         ((labels, len(each.conflicts)) for labels, each in endpoints),
     )
+    for field, (name, meaning) in _AUDIT_METRICS.items():
+        audits = ((labels, getattr(each.audits, field, None)) for labels, each in endpoints)
+        yield _family(name, meaning, _ENDPOINT_LABELS, audits)
     for field, meaning in _SOURCE_METRICS.items():
         samples = (
             ([*labels, source.kind], getattr(source, field))

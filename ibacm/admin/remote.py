@@ -100,7 +100,7 @@ class NodeQueries:
 
 
 def _cached(endpoint: Endpoint, destination: Address) -> CachedAddress:
-    address, route, _ = endpoint.cache.find(Key(destination.key), trio.current_time())
+    address, route = endpoint.cache.find(Key(destination.key), trio.current_time())
     row = address or route
     return CachedAddress(
         gid=Gid(row.gid) if row else None,

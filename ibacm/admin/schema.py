@@ -93,6 +93,17 @@ class Source:
     problem: Optional[str] = None  # why the last fetch of a table failed
     expired: bool = False  # its rows have outlived `route_timeout` or `addr_timeout`
     next_fetch_seconds: Optional[float] = None  # 0 while a table is being fetched
+    sampled: bool = False  # not trusted, but served to clients as stale since a sample agreed
+
+
+@attrs.frozen(kw_only=True)
+class AuditCounts:
+    """Comparisons of a cached route with the SA's, by `route_audit`, `acme -v` or the doctor."""
+
+    audits: int
+    mismatches: int  # each has put the endpoint's routes in doubt, unless they were already
+    changed_peers: int  # only that one port had moved or left
+    last_mismatch: float  # in Unix time; 0 for never
 
 
 @attrs.frozen(kw_only=True)
@@ -118,6 +129,7 @@ class EndpointStatus(EndpointId):
     counters: Counters
     sources: list[Source] = attrs.Factory(list)
     conflicts: list[Conflict] = attrs.Factory(list)
+    audits: Optional[AuditCounts] = None
     locked_memory_refused: bool = False  # it has no queue pair, for the limit on locked memory
 
 

@@ -14,6 +14,9 @@ from libacm.path import MTU_BYTES, RATE_GBPS
 
 from .. import __version__, privileges
 from ..base.counters import LATENCY_BOUNDS, Histogram, Stage
+from ..cache.cache import Load
+from ..cache.policy import Decision
+from ..cache.state import AFTER_EVERY_EVENT, Origin
 from ..config.options import Options
 from ..resolve.prefetch import TableFetch
 from ..serve.server import Server
@@ -27,6 +30,7 @@ from .schema import (
     HOSTS_FILE,
     ROUTE_FILE,
     TABLE,
+    AuditCounts,
     ClientLimits,
     Conflict,
     EndpointId,
@@ -219,6 +223,7 @@ def endpoint_status(
         entries=entries,
         counters=endpoint.info.counters.read(),
         sources=_sources(endpoint, fetch),
+        audits=AuditCounts(**attrs.asdict(endpoint.auditor.counts)),
         conflicts=[
             Conflict(address=str(address), gid=gid) for address, gid in endpoint.conflicts.items()
         ],
@@ -226,27 +231,29 @@ def endpoint_status(
 
 
 def _sources(endpoint: Endpoint, fetch: TableFetch | None) -> list[Source]:
-    options = endpoint.info.context.options
-    configured = {
-        HOSTS_FILE: options.addr_preload != "none",
-        ROUTE_FILE: options.route_preload != "none",
-        TABLE: fetch is not None,
-    }
-    loaded = {each.kind: each for each in endpoint.cache.sources(trio.current_time()) if each.rows}
+    options, cache, now = endpoint.info.context.options, endpoint.cache, trio.current_time()
+    addresses = cache.addresses
+    lines = len(addresses.hosts) - len(addresses.flushed)
+    hosts = Load(lines, addresses.loaded, AFTER_EVERY_EVENT, life=addresses.life)
     sources = []
-    for kind, is_configured in configured.items():
-        found, table = loaded.get(kind), fetch if kind == TABLE else None
-        if found or is_configured:
-            is_expired = bool(found and found.age >= found.life)
+    for kind, origin, load, is_configured in (
+        (HOSTS_FILE, Origin.PRELOADED, hosts, options.addr_preload != "none"),
+        (ROUTE_FILE, Origin.PRELOADED, cache.route_file, options.route_preload != "none"),
+        (TABLE, Origin.TABLE, cache.table, fetch is not None),
+    ):
+        load, table = load if load and load.rows else None, fetch if kind == TABLE else None
+        if load or is_configured:
+            decision = cache.decide_load(load, origin, now) if load else Decision.LOOK_UP
             sources.append(
                 Source(
                     kind=kind,
-                    loaded=bool(found),
-                    trusted=bool(found and found.trusted and not is_expired),
-                    rows=found.rows if found else 0,
-                    age_seconds=round(found.age, 1) if found else None,
+                    loaded=bool(load),
+                    trusted=decision is Decision.SERVE,
+                    sampled=decision is Decision.SERVE_STALE,
+                    rows=load.rows if load else 0,
+                    age_seconds=round(now - load.time, 1) if load else None,
                     problem=table.problem or None if table else None,
-                    expired=is_expired,
+                    expired=bool(load and now >= load.time + load.life),
                     next_fetch_seconds=table.due_in if table else None,
                 )
             )

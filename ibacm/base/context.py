@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
+from collections.abc import Callable
 from random import Random
 
 from ..config.load import Config
@@ -25,6 +27,9 @@ class Context:
         self.limits = limits
         self.random = random
         self.first_lids: dict[bytes, int] = {}  # by port GUID; they outlive a driver's reload
+        # For each endpoint that there has been, its `cache.addresses.Refuted`.
+        self.refuted_lines: dict[str, dict[bytes, tuple[bytes, bool]]] = {}
+        self.wall_time: Callable[[], float] = time.time  # the clock of files' times
         self.events = Events(log)
         self.totals = Counters()
         self.statistics = Statistics()

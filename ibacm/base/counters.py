@@ -93,12 +93,23 @@ class Stage(enum.Enum):
 
 
 @attrs.define
+class Audits:
+    """One endpoint's comparisons of a cached route with the SA's."""
+
+    audits: int = 0  # that the SA has answered
+    mismatches: int = 0
+    changed_peers: int = 0  # only that one port had moved or left
+    last_mismatch: float = 0.0  # in Unix time; 0 for never
+
+
+@attrs.define
 class Statistics:
     retries: collections.Counter[Stage] = attrs.Factory(collections.Counter)
     timeouts: collections.Counter[Stage] = attrs.Factory(collections.Counter)
     drops: collections.Counter[str] = attrs.Factory(collections.Counter)  # datagrams, by reason
     sa_busy: int = 0
     stale_answers: int = 0
+    audits: dict[str, Audits] = attrs.Factory(dict)  # by endpoint, like the counters
     found: Histogram = attrs.Factory(Histogram)  # how long lookups took, by their outcome
     failed: Histogram = attrs.Factory(Histogram)
     last_errors: list[tuple[float, str]] = attrs.Factory(list)
@@ -119,6 +130,7 @@ class Statistics:
             "drops": self.drops,
             "sa_busy": self.sa_busy,
             "stale_answers": self.stale_answers,
+            "audits": {key: attrs.asdict(each) for key, each in self.audits.items()},
             "found": attrs.asdict(self.found),
             "failed": attrs.asdict(self.failed),
             "last_errors": self.last_errors,
@@ -129,6 +141,7 @@ class Statistics:
         self.timeouts.update({Stage(name): count for name, count in saved["timeouts"].items()})
         self.drops.update(saved["drops"])
         self.sa_busy, self.stale_answers = saved["sa_busy"], saved["stale_answers"]
+        self.audits = {key: Audits(**each) for key, each in saved.get("audits", {}).items()}
         self.found, self.failed = Histogram(**saved["found"]), Histogram(**saved["failed"])
         self.last_errors = [(when, message) for when, message in saved["last_errors"]]
         self._error_kinds = [None] * len(self.last_errors)

@@ -17,7 +17,6 @@ class Limits:
     # Learnt rows in each of an endpoint's tables: five addresses for every port. There is as much
     # room again for what only peers and remote clients have put there. Preloads do not count.
     entries: int = 262_144
-    cached_replies: int = 100_000
 
     # TCP clients on other machines have their own, smaller share.
     remote_clients: int = 1024

@@ -11,111 +11,151 @@ import attrs
 from libacm.addresses import NO_GID
 from libacm.path import PATH_RECORD, PathRecord
 
-from ..endpoint_info import EndpointInfo
-from .addresses import Addresses, AddressRow
-from .answers import CachedPath, Failure, Failures, Paths
+from ..base.limits import Limits
+from ..fabric.interface import PortState
+from .addresses import Addresses, AddressRow, Refuted
 from .bounded import BoundedDict
+from .failures import Failure, Failures
 from .keys import FROM_GROUP, PLAIN, Key, PathParameters
+from .policy import Caller, Decision, Facts, Failed, Trust, decide
 from .routes import Route, Routes, split_path
-from .sample import Sample
-from .state import (
-    ABSENT,
-    AFTER_EVERY_EVENT,
-    CONTRADICTED,
-    NEVER,
-    PAST,
-    VALID,
-    Event,
-    Origin,
-    Row,
-    State,
-    after,
-    combined,
-    lifetime,
-    state_at,
-)
+from .settings import Settings
+from .state import ABSENT, AFTER_EVERY_EVENT, CONTRADICTED, NEVER, PAST, SUSPECT, VALID, Origin
+from .trust import Sources
+from .uses import Uses
 
 _MOST_DENIALS = 4096  # they matter only to an older query, table or route file
 
 
-class Found(NamedTuple):
-    """The rows behind a request, whatever their state, and the state of the path as a whole."""
+class Rows(NamedTuple):
+    """The rows behind a request, whatever their state. A LID or a GID has no address row."""
 
     address: AddressRow | None
     route: Route | None
-    state: State
 
 
 @attrs.define
 class Load:
-    """The last load of a file or a table."""
+    """The last load of the route file or of a table."""
 
     rows: int
     time: float
     sequence: int
-    is_trusted: bool = True
+    is_trusted: bool = True  # False if the file was out of date, or one of its rows was wrong
     version: str = ""  # of a file
     life: float = NEVER  # of its rows, in seconds
 
 
-class Source(NamedTuple):
-    kind: str  # "hosts file", "route file" or "table"
-    rows: int
-    trusted: bool
-    age: float
-    life: float
+class HitTerms(NamedTuple):
+    """`decide`, for the hit loop.
+
+    Before `until`, a row that is VALID and unexpired is served to any caller if its sequence number
+    is at least the one for its table. All else is for the lookups.
+    """
+
+    least_address: int
+    least_route: int
+    until: float  # when an audit is due
 
 
 class Cache:
-    def __init__(self, info: EndpointInfo) -> None:
-        self._info = info
-        self._context = info.context
+    def __init__(
+        self, port: PortState, settings: Settings, limits: Limits, salt: int, refuted: Refuted
+    ) -> None:
+        """`salt` and `refuted` are for `Addresses`."""
+        self.settings = settings
+        self._port, self._limits, self._salt, self._refuted = port, limits, salt, refuted
         self.sequence = 0
-        self.epoch = 0
-        self._start_empty()
+        self.audited = 0.0  # the time of the endpoint's start, last table or last audit
+        self.clear()
 
-    def _start_empty(self) -> None:
-        info, limit = self._info, self._context.limits.entries
-        self.addresses = Addresses(limit, self._context.random.getrandbits(32))
-        self.routes = Routes(info.state.gid.packed[:8], info.state.lmc, limit)
-        self.paths = Paths(limit, info.counters)
+    def clear(self) -> None:
+        """Free the tables now: a closed endpoint may wait long for the garbage collector."""
+        limit = self._limits.entries
+        self.addresses = Addresses(limit, self._salt, self._refuted)
+        self.routes = Routes(self._port.gid.packed[:8], self._port.lmc, limit)
+        self.trust = Sources()
+        self.uses = Uses(limit)
         self.failures = Failures()
         self.denials: BoundedDict[bytes, int] = BoundedDict(_MOST_DENIALS)  # sequence numbers
         self.loopback: Route | None = None
-        self.sample = Sample()
         self.route_file: Load | None = None
         self.table: Load | None = None
+        self.follow_up = NEVER  # when to fetch a table again that has grown
 
     def tick(self) -> int:
-        """The next sequence number. Take one before a query, to compare it with later news."""
+        """The next sequence number. Take one before a query, and after a change to an entry."""
         self.sequence += 1
         return self.sequence
 
+    # What may be served.
+
+    def decide_row(
+        self,
+        row: AddressRow | Route | None,
+        now: float,
+        caller: Caller = Caller.CLIENT,
+        failed: Failed = Failed.NO,
+    ) -> Decision:
+        """Gather the facts about one row for `decide`."""
+        if row is None or now >= row.expires:
+            state, origin, trust = ABSENT, None, Trust.DOUBTED
+        elif isinstance(row, Route):
+            state, origin = row.state, row.origin
+            trust = self.trust.of_route(origin, row.sequence)
+        else:
+            state, origin, trust = row.state, row.origin, self.trust.of_address(row.sequence)
+        return decide(Facts(state, origin, trust, failed, caller, self.settings.serve_stale))
+
+    def decide_path(
+        self, rows: Rows, now: float, caller: Caller, failed: Failed = Failed.NO
+    ) -> Decision:
+        address, route = rows
+        decision = self.decide_row(route, now, caller, failed)
+        return max(decision, self.decide_row(address, now, caller, failed)) if address else decision
+
+    def decide_load(self, load: Load, origin: Origin, now: float) -> Decision:
+        """For a client, and for the rows of a file or a table in general."""
+        state = ABSENT if now >= load.time + load.life else VALID if load.is_trusted else SUSPECT
+        trust = self.trust.of_route(origin, load.sequence)
+        return decide(
+            Facts(state, origin, trust, Failed.NO, Caller.CLIENT, self.settings.serve_stale)
+        )
+
+    def is_confirmed(self, row: AddressRow | Route | None, now: float) -> bool:
+        return self.decide_row(row, now) is Decision.SERVE
+
+    def is_unconfirmed(self, row: AddressRow | Route | None, now: float) -> bool:
+        """True if the row is probably right, but needs a check."""
+        return is_plausible(row, now) and not self.is_confirmed(row, now)
+
+    @property
+    def hit_terms(self) -> HitTerms:
+        until = self.audited + self.settings.audit_interval
+        return HitTerms(self.trust.address_epoch, self.trust.route_epoch, until)
+
     # Reading.
 
-    def state_of(self, row: Row | None, now: float) -> State:
-        return state_at(row, now, self.epoch)
-
-    def find(self, key: Key, now: float) -> Found:
+    def find(self, key: Key, now: float) -> Rows:
         if key.is_port:
-            route = self._route_for_port(key, now)
-            return Found(None, route, self.state_of(route, now))
+            return Rows(None, self._route_for_port(key, now))
         address = self.addresses.get(key.destination)
         if address is None:
-            return Found(None, None, ABSENT)
-        route = self.loopback if address.origin is Origin.LOCAL else self.route_to(address.gid, now)
-        state = combined(self.state_of(address, now), self.state_of(route, now))
-        return Found(address, route, state)
+            return Rows(None, None)
+        is_ours = address.origin is Origin.LOCAL
+        return Rows(address, self.loopback if is_ours else self.route_to(address.gid, now))
 
     def route_to(self, gid: bytes, now: float) -> Route | None:
         """The route for a name, an IP address or a response. It may be the group's route."""
         route = self.routes.by_gid(gid)
-        if self._context.options.route_prot != "acm":
+        if not self.settings.has_group_routes:
             return route
         candidates = [self.routes.by_gid(gid, FROM_GROUP), route]
         if route and route.origin is not Origin.SA:
             candidates.reverse()
-        return min(candidates, key=lambda each: self.state_of(each, now) or State.FAILED)
+        return min(
+            candidates, key=lambda each: (self.decide_row(each, now), not is_plausible(each, now))
+        )
 
     def _route_for_port(self, key: Key, now: float) -> Route | None:
         parameters = key.parameters
@@ -123,14 +163,11 @@ class Cache:
             return self.routes.by_lid(key.lid) if key.lid else self.routes.by_gid(key.gid)
         wanted = parameters._replace(dgid=NO_GID)
         route = self._exact_route(key, wanted)
-        if (
-            self.state_of(route, now) is ABSENT
-            and parameters.sgid == NO_GID
-            and not parameters.slid
-        ):
+        is_missing = route is None or now >= route.expires
+        if is_missing and parameters.sgid == NO_GID and not parameters.slid:
             # The route file knows no classes, so its routes serve them all.
             plain = self._exact_route(key, PLAIN)
-            if plain and plain.origin is Origin.PRELOADED and self.state_of(plain, now) is VALID:
+            if plain and plain.origin is Origin.PRELOADED and self.is_confirmed(plain, now):
                 return plain
         return route
 
@@ -144,22 +181,17 @@ class Cache:
         fitting = [each for each in both if each and (each.gid, each.lid) == (gid, key.lid)]
         return max(fitting, key=lambda each: each.sequence, default=None)
 
-    def issue(self, key: Key, found: Found, *, keep: bool) -> CachedPath:
-        """The path for a client, local if `keep`. `found` must have one."""
-        address, route, state = found
-        assert route
-        if keep and (
-            self.routes.keep(route) | bool(address and self.addresses.learnt.keep(key.destination))
-        ):
-            self.paths.revoke()
-        expires = min(route.expires, address.expires if address else NEVER)
-        self.sequence += self.paths.asked.get(key) is None  # `keys` has changed
-        return self.paths.issue(key, route.path, expires if state is VALID else PAST, keep=keep)
+    def note_use(self, key: Key, rows: Rows, hits: int, *, is_local: bool) -> None:
+        """Count the entry's hits. What local clients use is evicted only by what they use."""
+        if is_local and rows.route:
+            self.routes.keep(rows.route)
+            self.addresses.learnt.keep(key.destination)
+        self.sequence += self.uses.count(key, hits, keep=is_local)  # if new, `keys` has changed
 
     def failure(self, key: Key, now: float) -> Failure | None:
         """A remembered failure ends early on a port event, and on news of its destination."""
         failure = self.failures.get(key)
-        if failure is None or now >= failure.expires or failure.sequence < self.epoch:
+        if failure is None or now >= failure.expires or failure.sequence < self.trust.route_epoch:
             return None
         gid = failure.gid or key.gid
         rows = [self.routes.by_gid(gid)] if gid else self.routes.ports_at(key.lid)
@@ -173,7 +205,7 @@ class Cache:
                 yield route.key
                 if (there := self.routes.by_lid(route.lid)) and there.gid == route.gid:
                     yield Key.for_lid(route.lid)
-        for key in dict.fromkeys(itertools.chain(self.paths.asked, list(self.failures))):
+        for key in dict.fromkeys(itertools.chain(self.uses, list(self.failures))):
             if not self.is_listed(key):
                 yield key
 
@@ -184,31 +216,19 @@ class Cache:
         route = self._route_for_port(key, PAST) if key.parameters == PLAIN else None
         return route is not None and route.origin in (Origin.PRELOADED, Origin.TABLE)
 
-    def sources(self, now: float) -> list[Source]:
-        addresses = self.addresses
-        lines, age = len(addresses.hosts) - len(addresses.flushed), now - addresses.loaded
-        found = [Source("hosts file", lines, True, age, addresses.life)] * bool(lines)
-        for kind, load in ("route file", self.route_file), ("table", self.table):
-            if load:
-                trusted = load.is_trusted and load.sequence > self.epoch
-                found.append(Source(kind, load.rows, trusted, now - load.time, load.life))
-        return found
-
     # Addresses.
 
     def learn_address(self, key: bytes, gid: bytes, qpn: int, origin: Origin, now: float) -> None:
         old, listed = self.addresses.get(key), self.addresses.listed(key)
         if old and old.origin is Origin.LOCAL:
             return
-        sequence, expires = self.tick(), now + lifetime(self._context.options.addr_timeout)
-        state = after(self.state_of(old, now), Event.ANSWER)
-        row = AddressRow(gid, qpn, origin, state, sequence, now, expires, listed)
+        times = self.tick(), now, now + self.settings.address_life
+        row = AddressRow(gid, qpn, origin, VALID, *times, listed)
         if listed and self.routes.canonical(listed) == self.routes.canonical(gid):
             row.gid, row.origin, row.sequence = listed, Origin.PRELOADED, AFTER_EVERY_EVENT
         if old and old.gid == row.gid:
             row.learnt, row.qpn = old.learnt, qpn or old.qpn
-        if self.addresses.put(key, row) or (old and old.gid != row.gid):
-            self.paths.revoke()
+        self.addresses.put(key, row)
         self.failures.pop(Key(key), None)
 
     def set_own_addresses(self, keys: list[bytes], path: bytes, now: float) -> None:
@@ -219,14 +239,14 @@ class Cache:
         for key in keys:
             row = AddressRow(gid, 0, Origin.LOCAL, VALID, AFTER_EVERY_EVENT, now, NEVER)
             self.addresses.put(key, row)
-        self.changed()
+        self.tick()
 
     def forget_address(self, key: bytes) -> None:
         """Drop a learnt address, unless the hosts file gives it the same GID."""
         row = self.addresses.get(key)
         if row and row.origin is not Origin.PRELOADED:
-            self.addresses.remove(key, with_line=row.origin is not Origin.LOCAL)
-            self.changed()
+            self.addresses.remove(key)
+            self.tick()
         self.failures.pop(Key(key), None)
 
     # Routes.
@@ -252,12 +272,12 @@ class Cache:
                 self.remove(route)
         if gid[:8] == routes.prefix and all(each.state is CONTRADICTED for each in here):
             # Virtual functions share a LID, which shows when a displaced port is there again.
-            is_back = any(each.sequence > self.epoch for each in here)
+            is_back = any(each.sequence > self.trust.route_epoch for each in here)
             for other in routes.at_lid(lid):
                 if other.gid != gid:
-                    self.apply(other, Event.DOUBT if is_back else Event.CONTRADICTION)
+                    (self.doubt if is_back else self.contradict)(other)
 
-    def learn_route(self, key: Key, record: bytes, asked: int, now: float, life: float) -> bool:
+    def learn_route(self, key: Key, record: bytes, asked: int, now: float) -> bool:
         """Take the SA's answer for a LID or a GID. False if later news has overtaken it."""
         gid, lid, template = split_path(record)
         gid = self.routes.canonical(key.gid or gid)
@@ -265,142 +285,151 @@ class Cache:
             return False
         parameters = key.parameters._replace(dgid=NO_GID)
         old = self.routes.by_gid(gid, parameters)
-        if old and old.origin is Origin.TABLE:
-            self.sample.record(gid, not self.differs(old, record))
         self.locate(gid, lid)
-        state, sequence = after(self.state_of(old, now), Event.ANSWER), self.sequence
-        times = sequence, sequence, now, now + life
-        route = Route(gid, lid, template, Origin.SA, state, *times, parameters)
+        # A port event ends the queries that are under way, but doubt in the routes does not.
+        is_current = asked > self.trust.routes_doubted
+        ends = now + self.settings.life_of_route(Origin.SA)
+        times = self.sequence if is_current else asked, self.sequence, now, ends
+        route = Route(gid, lid, template, Origin.SA, VALID, *times, parameters)
         if key.gid or lid == self.routes.base(lid):
             self.put(route, replacing=old)
-        if key.lid and self.state_of(self._exact_route(key, parameters), now) is not VALID:
+            if old and is_current and self.trust.can_sample(old.origin, old.sequence):
+                self.trust.note_agreement(gid)  # a difference would have failed the sample
+        if key.lid and not self.is_confirmed(self._exact_route(key, parameters), now):
             self.put(attrs.evolve(route, is_for_lid=True))
         return True
 
     def learn_group_route(self, record: bytes, now: float) -> None:
         gid, lid, template = split_path(record)
         old, sequence = self.routes.by_gid(gid, FROM_GROUP), self.tick()
-        state = after(self.state_of(old, now), Event.ANSWER)
-        times = sequence, sequence, now, now + lifetime(self._context.options.route_timeout)
-        route = Route(gid, lid, template, Origin.GROUP, state, *times, FROM_GROUP)
+        times = sequence, sequence, now, now + self.settings.life_of_route(Origin.GROUP)
+        route = Route(gid, lid, template, Origin.GROUP, VALID, *times, FROM_GROUP)
         self.put(route, replacing=old)
 
-    def deny(self, key: Key, *, is_check: bool = True) -> None:
+    def deny(self, key: Key, *, was_wrong: bool = True) -> None:
         """The SA has no path for this LID or GID. With parameters, that says nothing of others."""
         if key.parameters == PLAIN:
-            routes = self.routes.to_port(key.gid) if key.gid else self.routes.at_lid(key.lid)
             self.denials.put(key.destination, self.tick())
-        else:
-            route = self._exact_route(key, key.parameters._replace(dgid=NO_GID))
-            routes = [route] if route and key.parameters.dgid == NO_GID else []
-        for route in routes:
-            if route.origin is Origin.TABLE and is_check:
-                self.sample.record(route.gid, False)
-            self.remove(route)
+        for route in self._asked_for(key):
+            self.remove(route, was_wrong=was_wrong)
 
-    def verify(self, key: Key, query: PathRecord, record: bytes | None, asked: int) -> None:
-        """Compare the routes that a client's own query describes with the SA's answer or denial."""
+    def refuse(self, key: Key, now: float) -> None:
+        """The SA has answered with another error, so what it was to confirm is no longer served."""
+        for route in self._asked_for(key):
+            if self.is_unconfirmed(route, now):
+                self.contradict(route)
+
+    def _asked_for(self, key: Key) -> list[Route]:
+        if key.parameters == PLAIN:
+            return self._routes_at(key)
+        route = self._exact_route(key, key.parameters._replace(dgid=NO_GID))
+        return [route] if route else []
+
+    def _routes_at(self, key: Key) -> list[Route]:
+        return self.routes.to_port(key.gid) if key.gid else self.routes.at_lid(key.lid)
+
+    def disproved_by(self, key: Key, query: PathRecord, record: bytes, asked: int) -> list[Route]:
+        """The routes that a client's own query describes, and that the SA has not confirmed.
+
+        `record` is the SA's answer, and is empty if that was an error.
+        """
         wanted = key.parameters._replace(dgid=NO_GID)
-        for route in self.routes.to_port(key.gid) if key.gid else self.routes.at_lid(key.lid):
+        return [
+            route
+            for route in self._routes_at(key)
             # As in `deny`, a port that has no plain path has no other.
-            is_denied = not record and (wanted == PLAIN or route.origin is Origin.GROUP)
-            is_meant = is_denied or route.parameters == wanted
-            if is_meant and route.template and route.sequence < asked and _fits(route, query):
-                is_wrong = record is None or self.differs(route, record)
-                if is_wrong and route.origin is Origin.TABLE:
-                    self.sample.record(route.gid, False)
-                if is_wrong:
-                    self.apply(route, Event.CONTRADICTION)
-                if record is None:
-                    self.denials.put(Key.for_gid(route.gid).destination, self.tick())
+            if route.parameters == wanted
+            or (not record and (wanted == PLAIN or route.origin is Origin.GROUP))
+            if route.template and route.sequence < asked and _fits(route, query)
+            if not record or differences(route.path, record)
+        ]
 
-    def is_overtaken(self, gid: bytes, lid: int, asked: int, *, by_lid: bool) -> bool:
+    def was_denied(self, gid: bytes, lid: int, asked: int) -> bool:
+        """Whether the SA has had no path to this port or this LID since `asked`."""
+        if not self.denials:
+            return False
+        keys = Key.for_gid(self.routes.canonical(gid)), Key.for_lid(lid)
+        return any((self.denials.get(key.destination) or 0) > asked for key in keys)
+
+    def is_overtaken(self, gid: bytes, lid: int, asked: int, *, by_lid: bool = True) -> bool:
         """Whether news since `asked` disagrees that this port is at this LID."""
         routes = self.routes
-        if self.denials:
-            keys = Key.for_gid(routes.canonical(gid)), Key.for_lid(lid)
-            if any((self.denials.get(key.destination) or 0) > asked for key in keys):
-                return True
+        if self.was_denied(gid, lid, asked):
+            return True
         row = routes.by_gid(gid)
         if row and row.heard > asked and routes.base(row.lid) != routes.base(lid):
             return True
         rivals = routes.ports_at(lid) if by_lid else ()
         return any(each.heard > asked and each.gid[8:] != gid[8:] for each in rivals)
 
-    def differs(self, route: Route, record: bytes) -> bool:
-        """Whether the LID, SL, MTU or rate differs. A route file gives no other field."""
-        if route.path == record:
-            return False
-        ours, theirs = PATH_RECORD.decode(route.path), PATH_RECORD.decode(record)
-        return any(getattr(ours, each) != getattr(theirs, each) for each in _ESSENTIAL)
-
     def put(self, route: Route, *, replacing: Route | None = None) -> None:
-        if self.routes.put(route):
-            self.paths.revoke()
-        if replacing and replacing.template and replacing.path != route.path:
-            self.paths.revoke()
-            if route.origin is not Origin.PRELOADED and self.differs(replacing, route.path):
-                self._note_wrong(replacing)
+        self.routes.put(route)
+        is_news = replacing and replacing.template and route.origin is not Origin.PRELOADED
+        if replacing and is_news and differences(replacing.path, route.path):
+            self._note_wrong(replacing)
 
-    def apply(self, route: Route, event: Event) -> None:
-        route.state = after(route.state, event)
-        if event is Event.CONTRADICTION:
-            route.sequence = self.tick()
-            self._note_wrong(route)
-        self.put(route)
-        if route.template:
-            self.changed()
+    def doubt(self, route: Route) -> None:
+        if route.state is VALID:
+            route.state = SUSPECT
+            self.routes.put(route)
+            self.tick()
+            self.trust.note_wrong_route()
+
+    def contradict(self, route: Route) -> None:
+        route.state, route.sequence = CONTRADICTED, self.tick()
+        self.routes.put(route)
+        self._note_wrong(route)
 
     def remove(self, route: Route, *, was_wrong: bool = True) -> None:
         self.routes.remove(route)
-        if route.template:
-            self.changed()
+        self.tick()
         if was_wrong:
             self._note_wrong(route)
 
     def _note_wrong(self, route: Route) -> None:
+        """All evidence against a route ends here, wherever it comes from."""
+        if route.template:
+            self.trust.note_wrong_route()
         if route.origin is Origin.PRELOADED and self.route_file:
             self.route_file.is_trusted = False
 
     # The rest.
 
-    def fail(self, key: Key, status: int, gid: bytes, now: float) -> None:
-        if seconds := self._context.options.negative_timeout:
-            failure = Failure(status, self.tick(), now + seconds, gid)
-            self.failures.add(key, failure, now, self._context.limits.lookups)
-
-    def port_event(self) -> None:
-        self.epoch = self.tick()
-        self.sample = Sample(has_failed=self.sample.has_failed)
-        self.paths.revoke()
+    def fail(self, key: Key, status: int, kind: Failed, gid: bytes, now: float) -> None:
+        if seconds := self.settings.failure_life:
+            failure = Failure(status, kind, self.tick(), now + seconds, gid)
+            self.failures.add(key, failure, now, self._limits.lookups)
 
     def flush(self, key: Key, now: float) -> None:
         """Drop a destination and its route, since either may be the wrong one."""
-        address, route, _ = self.find(key, now)
-        self.addresses.remove(key.destination, with_line=True)
+        address, route = self.find(key, now)
+        self.addresses.flush(key.destination)
         self.failures.pop(key, None)
-        self.paths.asked.pop(key)
+        self.uses.pop(key)
         for each in self.routes.to_port(address.gid) if address else filter(None, [route]):
             if each.template and (not address or each.parameters in (PLAIN, FROM_GROUP)):
                 self.routes.remove(each)
                 if self.routes.to_port(each.gid) and not self.routes.by_gid(each.gid):
                     # The port's other routes are found by LID through its plain row.
                     self.put(_location(each.gid, self.routes.base(each.lid)))
-        self.changed()
-
-    def clear(self) -> None:
-        """Free the tables now: a closed endpoint may wait long for the garbage collector."""
-        self.changed()
-        self._start_empty()
-
-    def changed(self) -> None:
-        """Revoke the issued paths, after a change to a row that may have been served."""
         self.tick()
-        self.paths.revoke()
 
 
 _ESSENTIAL = "dlid", "sl", "mtu", "rate"
 _UNSET = PathRecord()
+
+
+def is_plausible(row: AddressRow | Route | None, now: float) -> bool:
+    """True unless the row is missing, expired or contradicted."""
+    return row is not None and now < row.expires and row.state in (VALID, SUSPECT)
+
+
+def differences(ours: bytes, theirs: bytes) -> list[str]:
+    """Which of the DLID, SL, MTU and rate differ in two records. A route file gives no more."""
+    if ours == theirs:
+        return []
+    one, other = PATH_RECORD.decode(ours), PATH_RECORD.decode(theirs)
+    return [name for name in _ESSENTIAL if getattr(one, name) != getattr(other, name)]
 
 
 def _location(gid: bytes, lid: int) -> Route:

@@ -1,6 +1,6 @@
-"""Takes many routes into a cache: a route file's block, or the SA's table.
+"""Changes to many rows at once: a table, a route file's block, new settings or a flush.
 
-Each loader yields after every few milliseconds of work, so that its caller can serve clients.
+Each function yields after every few milliseconds of work, so that its caller can serve clients.
 """
 
 from __future__ import annotations
@@ -11,16 +11,13 @@ from typing import TypeVar
 
 import attrs
 
-from libacm.addresses import NO_GID
 from libacm.path import PATH_RECORD
 
 from ..config.routes import RouteBlock
-from ..endpoint_info import EndpointInfo
-from .cache import Cache, Load
+from .cache import Cache, Load, differences
 from .keys import PLAIN
 from .routes import ORIGINS, ROW, Route, split_path
-from .sample import Sample
-from .state import ABSENT, CONTRADICTED, VALID, Event, Origin, after, lifetime, staggered
+from .state import CONTRADICTED, SUSPECT, VALID, Origin, staggered
 
 _Item = TypeVar("_Item")
 _SLICE = 100
@@ -34,18 +31,18 @@ def _in_slices(items: Iterable[_Item], take: Callable[[_Item], None]) -> Iterato
         yield
 
 
-def load_table(cache: Cache, records: bytes, began: int, now: float, life: float) -> Iterator[None]:
+def load_table(cache: Cache, records: bytes, began: int, now: float) -> Iterator[None]:
     """The table replaces all plain routes, but for those with news since it was asked for."""
-    routes, size = cache.routes, PATH_RECORD.size
+    routes, size, life = cache.routes, PATH_RECORD.size, cache.settings.route_life
 
     def take(start: int) -> None:
         gid, lid, template = split_path(records[start : start + size])
         old = routes.by_gid(gid)
-        if (old and old.sequence > began) or cache.is_overtaken(gid, lid, began, by_lid=True):
+        if (old and old.sequence > began) or cache.is_overtaken(gid, lid, began):
             return
-        state, heard = after(cache.state_of(old, now), Event.ANSWER), old.heard if old else 0
+        heard = old.heard if old else 0
         _replace(
-            cache, Route(gid, lid, template, Origin.TABLE, state, began, heard, now, now + life)
+            cache, Route(gid, lid, template, Origin.TABLE, VALID, began, heard, now, now + life)
         )
 
     def drop_if_unlisted(route: Route) -> None:
@@ -56,27 +53,33 @@ def load_table(cache: Cache, records: bytes, began: int, now: float, life: float
     yield from _in_slices(range(0, len(records), size), take)
     yield from _each_route(cache, drop_if_unlisted)
     cache.table = Load(len(records) // size, now, began, life=life)
-    if began > cache.epoch:
-        cache.sample = Sample()
-    cache.changed()
+    cache.trust.note_table(began)
+    cache.audited = now
+    cache.tick()
 
 
-def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -> Iterator[None]:
-    """What an earlier file said is replaced. What the fabric said is kept, as it may be newer."""
-    routes, now, random = cache.routes, load.time, info.context.random.random
-    life = load.life = lifetime(info.context.options.route_timeout)
-    state = after(ABSENT, Event.ANSWER if load.is_trusted else Event.HINT)
-    templates = {each: _template(info, each, False) for each in set(block.parameters)}
+def load_file(
+    cache: Cache,
+    block: RouteBlock,
+    load: Load,
+    template_of: Callable[[int, int], bytes],
+    random: Callable[[], float],
+) -> Iterator[None]:
+    """What an earlier file said is replaced. What the fabric said is kept, as it may be newer.
+
+    `template_of` takes a row's LID and parameters.
+    """
+    routes, now = cache.routes, load.time
+    life = load.life = cache.settings.route_life
+    state = VALID if load.is_trusted else SUSPECT
     is_trusted, cache.route_file = load.is_trusted, None
-
-    def template_of(lid: int, parameters: int) -> bytes:
-        return _template(info, parameters, True) if lid == info.state.lid else templates[parameters]
 
     def take(columns: tuple[int, int, int]) -> None:
         lid, guid, parameters = columns
         gid = routes.prefix + guid.to_bytes(8, "big")
-        if not is_trusted and cache.is_overtaken(gid, lid, 0, by_lid=True):
-            return  # the file may be older than any news
+        # The file may be older than a denial, and an untrusted one older than any news.
+        if cache.was_denied(gid, lid, 0) if is_trusted else cache.is_overtaken(gid, lid, 0):
+            return
         times = load.sequence, 0, now, now + staggered(life, random())
         row = Route(gid, lid, template_of(lid, parameters), Origin.PRELOADED, state, *times)
         _offer(cache, row, is_trusted)
@@ -99,7 +102,46 @@ def load_file(cache: Cache, info: EndpointInfo, block: RouteBlock, load: Load) -
             ROW.pack_into(packed, lid * ROW.size, *fields)
         routes.fill(packed, list(numbers))
     cache.route_file = load
-    cache.changed()
+    cache.tick()
+
+
+def apply_settings(cache: Cache, random: Callable[[], float]) -> Iterator[None]:
+    """Apply today's settings to rows that were made under others, after a reload or a restart.
+
+    A row that they could not have made, or can never check, is dropped. A shorter lifetime counts
+    from when the row was learnt. A longer one renews no row.
+    """
+    settings, addresses = cache.settings, cache.addresses
+
+    def take_address(key: bytes) -> None:
+        row = addresses.pinned.get(key) or addresses.learnt.get(key)
+        if row is None or row.origin is Origin.LOCAL:
+            return
+        if settings.asks_peers or row.origin is Origin.NEIGHBOUR:
+            row.expires = min(row.expires, row.learnt + settings.address_life)
+        else:
+            addresses.remove(key)
+
+    def take_route(route: Route) -> None:
+        life = settings.life_of_route(route.origin)
+        if (
+            (route.origin is Origin.GROUP and not settings.has_group_routes)
+            or (route.origin is Origin.PRELOADED and not settings.has_route_file)
+            or (route.parameters.service_id and not settings.keeps_service_ids)
+        ):
+            cache.remove(route, was_wrong=False)
+        elif route.template and route.expires > route.learnt + life:
+            is_from_file = route.origin is Origin.PRELOADED
+            route.expires = route.learnt + staggered(life, random() * is_from_file)
+            cache.routes.put(route)
+
+    if not settings.has_route_file:
+        cache.route_file = None
+    for load in filter(None, (cache.table, cache.route_file)):
+        load.life = min(load.life, settings.route_life)
+    yield from _in_slices([*addresses.pinned, *addresses.learnt], take_address)
+    yield from _each_route(cache, take_route)
+    cache.tick()
 
 
 def flush_routes(cache: Cache) -> Iterator[None]:
@@ -118,13 +160,6 @@ def _each_route(cache: Cache, take: Callable[[Route], None]) -> Iterator[None]:
             yield
 
 
-def _template(info: EndpointInfo, parameters: int, is_to_ourselves: bool) -> bytes:
-    sl, mtu, rate = parameters.to_bytes(3, "big")
-    packet_lifetime = 0 if is_to_ourselves else info.state.subnet_timeout
-    path = info.path_to(NO_GID, 0, mtu=mtu, rate=rate, sl=sl, lifetime=packet_lifetime)
-    return split_path(path[:8] + info.state.gid.packed + path[24:])[2]
-
-
 def _offer(cache: Cache, row: Route, is_trusted: bool) -> None:
     """Where a trusted file and the fabric disagree, neither is served until the SA has answered."""
     routes = cache.routes
@@ -134,24 +169,24 @@ def _offer(cache: Cache, row: Route, is_trusted: bool) -> None:
         for each in known.values()
         if each.origin is not Origin.PRELOADED
         and each.state is not CONTRADICTED
-        and (each.template or each.heard > cache.epoch)
+        and (each.template or each.heard > cache.trust.route_epoch)
     ]
     disagreeing = [
         each
         for each in live
         if (each.gid, routes.base(each.lid)) != (row.gid, routes.base(row.lid))
-        or (each.key == row.key and each.template and cache.differs(each, row.path))
+        or (each.key == row.key and each.template and differences(each.path, row.path))
     ]
     old = known.get(row.key)
     if disagreeing:
         for each in disagreeing if is_trusted else ():
             if each.template:
-                cache.apply(each, Event.CONTRADICTION)
+                cache.contradict(each)
     elif old and old.state is CONTRADICTED and not (is_trusted and old.origin is Origin.PRELOADED):
         pass
     elif old is None or old not in live or not old.template:
         _replace(cache, attrs.evolve(row, heard=old.heard if old else 0))
-    elif is_trusted and (old.origin is Origin.SA or cache.state_of(old, row.learnt) is not VALID):
+    elif is_trusted and (old.origin is Origin.SA or not cache.is_confirmed(old, row.learnt)):
         _replace(cache, attrs.evolve(row, heard=old.heard))
 
 

@@ -4,7 +4,8 @@
 
 Numbers are big-endian, and bytes within the JSON are hex. Times are seconds from the moment of the
 snapshot, and `Infinity` is never. Every later release must read each version, so a change to what
-is stored, `routes.ROW` included, needs a new version and a conversion from the old.
+is stored, `routes.ROW` included, needs a new version and a conversion from the old. A key that
+is only added needs neither, if its reader has a default: earlier releases ignore it.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ import attrs
 
 from libacm.addresses import Gid
 
-from .addresses import AddressRow
-from .answers import CachedPath
+from .addresses import AddressRow, Refuted
 from .cache import Cache, Load
 from .keys import PLAIN, Key, PathParameters
 from .routes import ROW, Route
-from .state import PAST, Origin, State
+from .state import NEVER, Origin, State
+from .uses import Use
 
 Document = dict[str, Any]
 
@@ -53,11 +54,14 @@ def decode(data: bytes) -> Document:
 
 def dump_cache(cache: Cache, now: float) -> Document:
     """Without our own addresses, the hosts file and failures, which the next daemon finds anew."""
-    addresses, routes, asked = cache.addresses, cache.routes, cache.paths.asked
+    addresses, routes, uses = cache.addresses, cache.routes, cache.uses
     pinned = {key: row for key, row in addresses.pinned.items() if row.origin is not Origin.LOCAL}
     return {
         "sequence": cache.sequence,
-        "epoch": cache.epoch,
+        "epoch": cache.trust.route_epoch,
+        "address_epoch": cache.trust.address_epoch,
+        "settings": attrs.asdict(cache.settings),
+        "follow_up": cache.follow_up - now,
         "addresses": _dump_addresses({**pinned, **addresses.learnt.kept}, now),
         "spare_addresses": _dump_addresses(addresses.learnt.spare, now),
         "rows": routes.rows.hex(),
@@ -66,12 +70,12 @@ def dump_cache(cache: Cache, now: float) -> Document:
         "routes": [_dump_route(route, now) for route in routes.others.kept.values()],
         "spare_routes": [_dump_route(route, now) for route in routes.others.spare.values()],
         "asked": [
-            (key.destination.hex(), _dump_parameters(key.parameters), cached.hits)
-            for key, cached in asked.kept.items()
+            (key.destination.hex(), _dump_parameters(key.parameters), use.hits)
+            for key, use in uses.kept.items()
         ],
         "route_file": _dump_load(cache.route_file, now),
         "table": _dump_load(cache.table, now),
-        "sample_has_failed": cache.sample.has_failed,
+        "sample_has_failed": cache.trust.has_sample_failed,
     }
 
 
@@ -92,14 +96,23 @@ def restore_cache(cache: Cache, saved: Document, then: float) -> None:
     for name, keep in ("routes", True), ("spare_routes", False):
         for fields in saved[name]:
             cache.routes.put(_route(fields, then), keep=keep)
-    counters = cache.paths.counters
-    cache.paths.asked.kept.update(
-        (Key(unhex(key), _parameters(parameters)), CachedPath(b"", PAST, counters, hits))
+    cache.uses.kept.update(
+        (Key(unhex(key), _parameters(parameters)), Use(hits))
         for key, parameters, hits in saved["asked"]
     )
     cache.route_file, cache.table = _load(saved["route_file"], then), _load(saved["table"], then)
-    cache.sample.has_failed = saved["sample_has_failed"]
-    cache.sequence, cache.epoch = saved["sequence"], saved["epoch"]
+    cache.sequence, cache.follow_up = saved["sequence"], then + saved.get("follow_up", NEVER)
+    cache.trust.note_table(cache.table.sequence if cache.table else 0)
+    cache.trust.note_event(saved["address_epoch" if "address_epoch" in saved else "epoch"])
+    cache.trust.doubt_routes(saved["epoch"], check_each=saved["sample_has_failed"])
+
+
+def dump_refuted(refuted: Refuted) -> list[Any]:
+    return [(key.hex(), gid.hex(), is_by_peer) for key, (gid, is_by_peer) in refuted.items()]
+
+
+def restore_refuted(saved: list[Any]) -> Refuted:
+    return {bytes.fromhex(key): (bytes.fromhex(gid), by_peer) for key, gid, by_peer in saved}
 
 
 def _dump_addresses(rows: dict[bytes, AddressRow], now: float) -> list[Any]:

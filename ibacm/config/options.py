@@ -71,6 +71,7 @@ class Options:
     negative_timeout: int = _option(5, number("a whole number of seconds, or 0 for off", 0))
     route_prefetch: str = _option("no", choice("no", "yes", "all", false="no", true="yes"))
     prefetch_spread: int | None = _option(None, values.SECONDS_OR_AUTO)
+    route_audit: int = _option(60, number("a whole number of seconds, or 0 for off", 0))
     observe: bool = _option(False, values.YES_OR_NO)
     metrics_listen: tuple[str, int] | None = _option(None, values.LISTENER)
 

@@ -6,6 +6,7 @@ from libacm.addresses import Address, AddressType
 from libacm.wire import Status
 
 from ..base.retry import Outcome
+from ..cache.policy import Failed
 from ..endpoint_info import EndpointInfo
 from ..peers.client import count_tries
 from ..sa.client import is_denial
@@ -21,6 +22,13 @@ class LookupFailed(Exception):
         """Whether no query went out, so that the failure says nothing about the destination."""
         outcome = self.outcome
         return not outcome.is_answer and outcome.status in (Status.ENOMEM, Status.ENOTCONN)
+
+    @property
+    def kind(self) -> Failed:
+        """With no peer to ask, that the neighbour table lacks an address counts as a denial."""
+        outcome = self.outcome
+        is_silence = not outcome.is_answer and outcome.status in (Status.ETIMEDOUT, Status.ENOMEM)
+        return Failed.SILENCE if is_silence else Failed.DENIAL
 
     def report(self, info: EndpointInfo, address: Address, *, is_stale: bool) -> None:
         """Each kind has a call of its own, since each call has its own allowance in the log."""

@@ -77,12 +77,11 @@ class TableFetch:
 @attrs.define(eq=False)
 class _Plan:
     endpoint: TableOwner
-    epoch: int  # the cache's, when last seen
+    epoch: int  # the cache's `route_epoch`, when last seen
     # Where in its window the next fetch lies. An event keeps it: the earliest of several draws
     # would crowd the start of the window.
     fraction: float
     opens: float = math.inf  # for any reason but the table's age
-    follow_up: float = -math.inf  # when to see whether a table that has grown is still growing
     is_settled: bool = False
     has_asked_size: bool = False
     in_flight: bool = False
@@ -114,14 +113,17 @@ class Prefetcher:
         for endpoint in endpoints:
             cache = endpoint.cache
             if endpoint not in self._plans:
-                self._plans[endpoint] = _Plan(endpoint, cache.epoch, self._context.random.random())
+                self._plans[endpoint] = _Plan(
+                    endpoint, cache.trust.route_epoch, self._context.random.random()
+                )
             plan = self._plans[endpoint]
-            is_current = cache.table is not None and cache.table.sequence > cache.epoch
+            is_current = cache.table is not None and cache.table.sequence > cache.trust.route_epoch
             is_trying = plan.in_flight or (plan.problem and plan.opens < math.inf)
-            if plan.epoch != cache.epoch:
-                plan.epoch, plan.has_asked_size, is_trying = cache.epoch, False, False
+            if plan.epoch != cache.trust.route_epoch:
+                plan.epoch, plan.has_asked_size, is_trying = cache.trust.route_epoch, False, False
                 if is_current:  # a restored cache has proved valid
                     plan.opens = math.inf
+            cache.trust.is_table_due = self._is_automatic(plan) and not plan.problem
             if not self._is_automatic(plan):
                 plan.opens = math.inf
             elif (plan.problem or not is_current) and not is_trying:
@@ -195,7 +197,8 @@ class Prefetcher:
             life = min(table.life, _DAY if minutes < 0 else lifetime(minutes))
             # The window closes just before the routes expire, unless that would overload the SM.
             closes = life - min(life / 20, self._timeout)
-            opens = min(opens, table.time + max(closes - spread, spread / 2))
+            renewal = table.time + max(closes - spread, spread / 2)
+            opens = min(opens, renewal, plan.endpoint.cache.follow_up)
         return opens + plan.fraction * spread
 
     @property
@@ -259,8 +262,10 @@ class Prefetcher:
             await endpoint.take_table(records, began)
             rows, now = len(records) // _RECORD_SIZE, trio.current_time()
             if rows > _GROWTH * rows_before:
-                plan.follow_up = now + _BOOT_SECONDS
-            again = plan.follow_up if now < plan.follow_up else math.inf
+                cache.follow_up = now + _BOOT_SECONDS
+            elif cache.follow_up <= now:
+                cache.follow_up = math.inf
+            again = math.inf
             if not endpoint.is_closed:
                 plan.problem = ""
                 self._context.log.info(

@@ -9,7 +9,9 @@ import attrs
 from libacm.addresses import Address
 from libacm.path import PathRecord
 
-from ..cache.answers import CachedPath
+from ..cache.cache import Cache
+from ..cache.keys import Key
+from ..cache.policy import Caller
 
 
 @attrs.frozen
@@ -19,6 +21,7 @@ class AddressRequest:
     nodelay: bool = False
     remote: bool = False  # from another machine, so held to a smaller share
     recheck: bool = False  # ask the peers whatever the cache holds
+    caller: Caller = Caller.CLIENT
 
 
 @attrs.frozen
@@ -28,6 +31,7 @@ class PathRequest:
     query_sa: bool = False
     remote: bool = False
     device_port: tuple[str, int] | None = None  # the kernel names the port that it means
+    caller: Caller = Caller.CLIENT
 
 
 Request = Union[AddressRequest, PathRequest]
@@ -38,7 +42,9 @@ class Answer:
     status: int
     path: bytes = b""  # the 64-byte record, on success
     chosen_source: Address | None = None  # if the request named none
-    cached: CachedPath | None = None  # the answer to the same request, while it is good
+    entry: tuple[Cache, Key] | None = None  # where the same request would find its path again
+    is_hit: bool = False  # the path came from the cache, with no query for it
+    queries: int = 0  # sent to the SA for this request
 
 
 Reply = Callable[[Answer], None]

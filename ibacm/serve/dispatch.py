@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import attrs
-import trio
 
 from libacm.wire import Status
 
@@ -13,7 +12,6 @@ from ..resolve.requests import Answer
 from ..topology.resolver import Resolver
 from . import protocol
 from .connection import Client
-from .reply_cache import ReplyCache
 
 
 @attrs.define(eq=False)
@@ -29,14 +27,12 @@ class Dispatcher:
     def __init__(
         self,
         resolver: Resolver,
-        replies: ReplyCache,
         send: Callable[[Client, bytes], None],
         node_query: protocol.NodeQuery,
     ) -> None:
         self._node_query = node_query
         self._resolver = resolver
         self._limits = resolver.context.limits
-        self._replies = replies
         self._send = send
         self._local = _Share(self._limits.requests)
         self._remote = _Share(self._limits.remote_requests)
@@ -50,8 +46,6 @@ class Dispatcher:
                 )
             elif client.is_surplus:
                 self._refuse(client, request, Status.ENOMEM)
-            elif reply := self._replies.hit(request, trio.current_time()):
-                client.unsent.extend(reply)
             else:
                 self._resolve(client, request)
         except Exception:
@@ -59,13 +53,11 @@ class Dispatcher:
             client.unsent.extend(protocol.reply_to(request, Status.EINVAL))
 
     def answer(self, pending: _Pending, request: bytes, answer: Answer) -> None:
-        client, generation = pending.client, pending.generation
+        client = pending.client
         share = self._share_of(client)
         client.end_waiting(pending)
         share.waiting -= 1
         reply = protocol.resolve_reply(request, answer)
-        if answer.cached and generation == self._replies.generation and not client.is_remote:
-            self._replies.remember(request, reply, answer.cached)
         if len(client.unsent) >= self._limits.unsent_bytes:
             client.parked += 1
             share.parked += 1
@@ -87,7 +79,7 @@ class Dispatcher:
             self._refuse(client, request, Status.ENOMEM)
             return
         share.waiting += 1
-        pending = _Pending(self, client, request, self._replies.generation)
+        pending = _Pending(self, client, request)
         try:
             self._resolver.resolve(parsed, pending)
         except Exception:
@@ -122,15 +114,12 @@ class Dispatcher:
 class _Pending:
     """A request that waits for its answer. There may be 100,000, so it is not a closure."""
 
-    __slots__ = ("_dispatcher", "client", "generation", "request")
+    __slots__ = ("_dispatcher", "client", "request")
 
-    def __init__(
-        self, dispatcher: Dispatcher, client: Client, request: bytes, generation: int
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, client: Client, request: bytes) -> None:
         self._dispatcher = dispatcher
         self.client = client
         self.request = request  # empty once it is answered
-        self.generation = generation
 
     def __call__(self, answer: Answer) -> None:
         request, self.request = self.request, b""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 import trio
 
 from ibacm.base.host import Host
+from ibacm.cache.policy import Caller
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest, Resolves
 from libacm.addresses import Address
 from libacm.path import PATH_RECORD, PathRecord
@@ -134,7 +135,9 @@ class LocalService:
                 self._reply(ls_messages.path_reply(request, answer.path, reversible))
 
         port = query.device, query.port
-        self._resolver.resolve(PathRequest(query.path, device_port=port), answered)
+        self._resolver.resolve(
+            PathRequest(query.path, device_port=port, caller=Caller.KERNEL), answered
+        )
 
     def _resolve_ip(self, request: Message, query: ls_messages.IpQuery) -> None:
         def answered(answer: Answer) -> None:
@@ -144,7 +147,7 @@ class LocalService:
                 self._reply(ls_messages.failure(request))
 
         if source := self._source(query):
-            self._resolver.resolve(AddressRequest(query.ip, source), answered)
+            self._resolver.resolve(AddressRequest(query.ip, source, caller=Caller.KERNEL), answered)
         else:
             self._resolver.count_refusal(Status.ESRCADDR)
             answered(Answer(Status.ESRCADDR))

@@ -25,7 +25,6 @@ from .connection import Client, Lane, as_socket
 from .dispatch import Dispatcher
 from .handover import Handover
 from .journal import READ_SIZE, READER, Inbox
-from .reply_cache import ReplyCache
 
 _EVENTS = 256
 # How long we keep trio waiting. Going back through its loop costs as much as ten hits, so after
@@ -37,15 +36,13 @@ class Server:
     def __init__(
         self,
         resolver: Resolver,
-        replies: ReplyCache,
         node_query: protocol.NodeQuery,
         *,
         linger: bool = True,
     ) -> None:
         self._context = resolver.context
-        self._replies = replies
         self._linger = 0.001 if linger else 0.0
-        self._dispatcher = Dispatcher(resolver, replies, self._send, node_query)
+        self._dispatcher = Dispatcher(resolver, self._send, node_query)
         self._most_unsent = self._context.limits.unsent_bytes
         self._clients: dict[int, Client | None] = {}
         # Every descriptor in the main lane is in one of these two: with its inode in the journal if
@@ -135,20 +132,22 @@ class Server:
                 self._close(client)
 
     async def _drain(self) -> None:
-        poll, readv, write = self._lanes[Lane.MAIN].poll, os.readv, os.write
-        page, words, buffers = self._inbox.page, self._inbox.words, self._inbox.buffers
-        hit, plain, clients, linger = self._replies.hit, self._plain, self._clients, self._linger
-        clock, monotonic = trio.lowlevel.current_clock().current_time, time.monotonic
+        poll, readv, words, buffers = (
+            self._lanes[Lane.MAIN].poll,
+            os.readv,
+            self._inbox.words,
+            self._inbox.buffers,
+        )
+        plain, clients, monotonic = self._plain, self._clients, time.monotonic
         self._turn_ends = turn_ends = monotonic() + _TURN
         timeout = 0.0
         self._is_draining = True
         while events := poll(timeout, _EVENTS):
-            now = clock()
             timeout, has_closed = 0.0, False
             for fd, event in events:
                 if fd not in plain:
                     self._special[fd](event)
-                    now = await self._yield_if_due()
+                    await self._yield_if_due()
                     continue
                 words[READER] = plain[fd]
                 try:
@@ -157,18 +156,9 @@ class Server:
                     continue
                 except OSError:
                     count = 0
-                if reply := hit(page[:count], now):
-                    page[0] = 0  # strikes the request from the journal
-                    try:
-                        sent = write(fd, reply)
-                    except OSError:
-                        sent = 0
-                    if sent != len(reply):
-                        self._send(self._client(fd), reply[sent:])
-                    timeout = linger
-                elif count or clients[fd]:
+                if count or clients[fd]:
                     self._take(self._client(fd), count)
-                    now = await self._yield_if_due()
+                    await self._yield_if_due()
                 else:  # a batch has one event for each descriptor, so this one is done with
                     del clients[fd], plain[fd]
                     os.close(fd)
@@ -181,12 +171,11 @@ class Server:
                 break
         self._is_draining = False
 
-    async def _yield_if_due(self) -> float:
+    async def _yield_if_due(self) -> None:
         """A batch of slow requests may be long, so trio gets its turns within it too."""
         if time.monotonic() > self._turn_ends:
             await trio.lowlevel.checkpoint()
             self._turn_ends = time.monotonic() + _TURN
-        return trio.current_time()
 
     # Clients that need more than the fast path.
 

@@ -117,7 +117,7 @@ class Devices:
             for endpoint in self.endpoints:
                 await endpoint.groups.tried.wait()
         for port in self.ports:
-            await port.preloader.wait()
+            await port.preloader.wait_unless_restored()
         task_status.started()
 
     async def _watch_the_kernel(self) -> NoReturn:

@@ -9,22 +9,36 @@ import trio
 from libacm.addresses import NO_GID, Address, Gid
 from libacm.path import PathRecord
 
-from ..base.counters import Count
+from ..base.counters import Audits, Count
 from ..base.limits import Quota
 from ..base.retry import keep_open
 from ..cache.cache import Cache
 from ..cache.keys import FROM_GROUP, PLAIN, Key, PathParameters
-from ..cache.preload import load_table
-from ..cache.state import Event, Origin, lifetime
+from ..cache.preload import apply_settings, load_table
+from ..cache.settings import Settings
+from ..cache.state import Origin
 from ..endpoint_info import EndpointInfo
-from ..fabric.interface import FabricError, LockedMemoryRefused, NotPermitted
+from ..fabric.interface import (
+    PARTITION_MASK,
+    FabricError,
+    LockedMemoryRefused,
+    NotPermitted,
+    PortState,
+)
 from ..peers.announcer import Announcer
 from ..peers.client import AddressClient
 from ..peers.groups import Groups, group_route
 from ..peers.listener import Listener, PeerAddress
 from ..peers.responder import Responder
-from ..resolve.lookup import Lookups
+from ..resolve.audit import Auditor
+from ..resolve.lookup import Lookups, Waiter
 from ..resolve.requests import AddressRequest, PathRequest, Reply
+from ..resolve.route_queries import RouteQueries
+
+
+def endpoint_key(port: PortState, number: int, pkey: int) -> str:
+    """The key of what outlives an endpoint, such as its counters. Snapshots store it."""
+    return f"{port.gid.packed[8:].hex()} {number} {pkey & PARTITION_MASK}"
 
 
 class Endpoint:
@@ -33,20 +47,29 @@ class Endpoint:
         info: EndpointInfo,
         lid_has_changed: bool,
         on_located: Callable[[Endpoint, bytes, int], None],
+        on_doubt: Callable[[], None],
     ) -> None:
-        """`on_located` is told each GID and LID that we learn, which hold in every partition."""
+        """`on_located` is told each GID and LID that we learn, which hold in every partition.
+
+        `on_doubt` is called when the routes have been put in doubt without a port event.
+        """
         self.info = info
-        self._context = info.context
+        self._context = context = info.context
         self._on_located = on_located
+        self._on_doubt = on_doubt
         self.addresses = info.addresses
-        self.cache = Cache(info)
         self.groups = Groups(info, self._joined)
         self.peers = AddressClient(info, self.groups, lid_has_changed, self._take_neighbour)
-        self.lookups = Lookups(
-            info, self.cache, self.peers, lambda gid, lid: on_located(self, gid, lid)
-        )
+        key = endpoint_key(info.state, info.port, info.pkey)
+        refuted, salt = context.refuted_lines.setdefault(key, {}), context.random.getrandbits(32)
+        self.cache = cache = Cache(info.state, self._settings(), context.limits, salt, refuted)
+        cache.audited = trio.current_time()
+        routes = RouteQueries(info, cache, lambda gid, lid: on_located(self, gid, lid))
+        audits = context.statistics.audits.setdefault(key, Audits())
+        self.auditor = Auditor(info, cache, routes, audits, self.doubt_routes)
+        self.lookups = Lookups(info, cache, self.peers, routes, self.auditor)
         self._announcer = Announcer(info, self.groups, self.peers)
-        self._responder = Responder(info, self.lookups.routes.path_to_peer)
+        self._responder = Responder(info, routes.path_to_peer)
         self._listener = Listener(
             info, self.groups, self.peers, self._responder, self._announcer, self._take_peer
         )
@@ -81,9 +104,36 @@ class Endpoint:
         return bool(gone or new)
 
     def port_event(self) -> None:
-        self.lookups.port_event()
+        self.doubt_all()
         self._add_loopback([])
         self.groups.rejoin()
+
+    def doubt_all(self) -> None:
+        self.cache.trust.note_event(self.cache.tick())
+        self.lookups.start_over()
+
+    def doubt_routes(self, *, check_each: bool = False) -> None:
+        """As a port event, but the addresses stay trusted."""
+        self.cache.trust.doubt_routes(self.cache.tick(), check_each=check_each)
+        self.lookups.start_over()
+        self._on_doubt()
+
+    def load_hosts(self) -> None:
+        cache = self.cache
+        cache.addresses.load(self._context.config.hosts, trio.current_time(), cache.settings)
+        cache.failures.clear()
+        cache.tick()
+        self.lookups.end_needless()
+
+    async def reconfigure(self) -> None:
+        """Take today's options and hosts file."""
+        before, self.cache.settings = self.cache.settings, self._settings()
+        self.load_hosts()
+        if self.cache.settings != before:
+            await self.load(apply_settings(self.cache, self._context.random.random))
+
+    def _settings(self) -> Settings:
+        return Settings.of(self._context.options, asks_peers=not self.peers.obstacle)
 
     async def wait_settled(self) -> None:
         """Until it is known whether a restored cache is valid."""
@@ -104,17 +154,19 @@ class Endpoint:
         if request.recheck:
             self.lookups.recheck(address, source, quota, reply)
         else:
-            self.lookups.resolve(address, Key(address.key), source, request.nodelay, quota, reply)
+            key, waiter = Key(address.key), Waiter(request.caller, reply)
+            self.lookups.resolve(address, key, source, request.nodelay, quota, waiter)
 
     def resolve_path(self, request: PathRequest, reply: Reply) -> None:
         path, quota = request.path, self._quota(request.remote)
         address = Address.of(path.dlid or path.dgid)
         key = Key(address.key, self._parameters(path))
         if request.query_sa:
-            self.lookups.routes.ask_for_client(key, path, quota, reply)
+            self.auditor.verify(key, path, quota, reply)
         else:
             self.info.counters.own[Count.RESOLVE] += 1
-            self.lookups.resolve(address, key, None, request.nodelay, quota, reply)
+            waiter = Waiter(request.caller, reply)
+            self.lookups.resolve(address, key, None, request.nodelay, quota, waiter)
 
     def _quota(self, remote: bool) -> Quota:
         return self._context.remote_lookups if remote else self._context.local_lookups
@@ -135,8 +187,7 @@ class Endpoint:
 
     async def take_table(self, records: bytes, began: int) -> None:
         """Take the SA's path records. `began` is `cache.tick()` from before the query."""
-        life = lifetime(self._context.options.route_timeout)
-        await self.load(load_table(self.cache, records, began, trio.current_time(), life))
+        await self.load(load_table(self.cache, records, began, trio.current_time()))
 
     async def load(self, slices: Iterator[None]) -> None:
         async with self._loading:
@@ -172,7 +223,7 @@ class Endpoint:
     def _joined(self, records_changed: bool) -> None:
         for route in list(self.cache.routes.others) if records_changed else ():
             if route.parameters == FROM_GROUP and (found := self.cache.routes.others.get(route)):
-                self.cache.apply(found, Event.DOUBT)
+                self.cache.doubt(found)
         self.peers.ask_again()
         self._announcer.wake.set()
 
@@ -182,7 +233,7 @@ class Endpoint:
         with self._scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.peers.run)
-                nursery.start_soon(self.lookups.stale_timers.run)
+                nursery.start_soon(self.lookups.run)
                 if self.peers.obstacle:
                     self.groups.problem = ""
                     self.groups.tried.set()
@@ -202,6 +253,7 @@ class Endpoint:
                 "without CAP_NET_RAW the kernel refuses our Q_Key, so peers can neither ask"
                 " nor be asked; LIDs, GIDs and preloaded addresses still resolve"
             )
+            await self.reconfigure()
             await trio.sleep_forever()
         self.locked_memory_refused = False
         try:

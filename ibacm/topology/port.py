@@ -23,7 +23,7 @@ from ..sa.client import SaClient
 from ..sa.fallback import fall_back_to_umad
 from ..sa.notices import Notices
 from ..sa.subnet_id import SubnetId
-from .endpoint import Endpoint
+from .endpoint import Endpoint, endpoint_key
 from .preloader import Preloader
 
 # The addresses of each partition, by the low 15 bits of its P_Key.
@@ -86,11 +86,11 @@ class Port:
     def take_state(self, state: PortState) -> None:
         old, self.state = self.state, state
         if self._first_lid:
-            self.preloader.distrust()
+            self._doubt_route_file()
         elif state.active:
             guid, first_lids = state.gid.packed[8:], self._context.first_lids
             if guid in first_lids:
-                self.preloader.distrust()
+                self._doubt_route_file()
             self._first_lid = first_lids.setdefault(guid, state.lid)
         if state != old:
             what = f"LID {state.lid}, SM at LID {state.sm_lid}" if state.active else "not active"
@@ -168,9 +168,7 @@ class Port:
     def _open(self, partition: int) -> Endpoint:
         membership, state = self._membership(partition), self.state
         assert membership
-        counters = self._context.totals.part(
-            f"{state.gid.packed[8:].hex()} {self.number} {partition}"
-        )
+        counters = self._context.totals.part(endpoint_key(state, self.number, partition))
         info = EndpointInfo(
             self._context,
             self._device,
@@ -182,12 +180,15 @@ class Port:
             counters,
             self._event_at,
         )
-        endpoint = Endpoint(info, state.lid != self._first_lid, self._share_location)
+        endpoint = Endpoint(
+            info, state.lid != self._first_lid, self._share_location, self._take_doubt
+        )
         self._endpoints[partition] = endpoint
         self._context.log.info("%s: endpoint is up", info)
         self._unstarted.append(endpoint)
         self._endpoint_added.set()
         self._on_open(self, endpoint)
+        endpoint.load_hosts()
         self.preloader.load(endpoint)
         return endpoint
 
@@ -210,14 +211,21 @@ class Port:
     def _came_or_went(self, gid: Gid, came: bool) -> None:
         for endpoint in self._endpoints.values():
             if gid != self.state.gid:
-                endpoint.cache.deny(Key.for_gid(gid.packed), is_check=False)
+                endpoint.cache.deny(Key.for_gid(gid.packed), was_wrong=not came)
             if came:  # we cannot tell which names or which LID it has
                 endpoint.cache.failures.clear()
 
     def _missed_notices(self) -> None:
         for endpoint in self._endpoints.values():
-            endpoint.lookups.port_event()
+            endpoint.doubt_all()
+        self._take_doubt()
+
+    def _take_doubt(self) -> None:
+        self._doubt_route_file()
         self.prefetcher.review()
+
+    def _doubt_route_file(self) -> None:
+        self.preloader.trust.doubt(self._context.wall_time())
 
     async def _hear_sa(self, mad: SaMad) -> None:
         if (mad.method, mad.attribute) == (Method.REPORT, Attribute.NOTICE):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import attrs
+
 from libacm.addresses import NO_GID, Address, AddressType, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
@@ -117,7 +119,7 @@ class Resolver:
 
 
 def _name_the_source(reply: Reply, source: Address, answer: Answer) -> None:
-    reply(Answer(answer.status, answer.path, source, answer.cached))
+    reply(attrs.evolve(answer, chosen_source=source))
 
 
 def _prefer_default(endpoints: list[Endpoint]) -> Endpoint | None:

@@ -9,11 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import attrs
 import trio
 
 from ..base.context import Context
 from ..cache import snapshot
+from ..cache.preload import apply_settings
 from ..cache.snapshot import Document
+from ..cache.state import PAST
+from ..cache.trust import RouteFileTrust
 from .devices import Devices
 from .endpoint import Endpoint
 from .port import Port
@@ -32,10 +36,14 @@ def take_snapshot(context: Context, devices: Devices, boot_time: float) -> bytes
         "statistics": context.statistics.dump(),
         "first_lids": {guid.hex(): lid for guid, lid in context.first_lids.items()},
         "used_ports": devices.history.dump(),
+        "refuted_lines": {
+            key: snapshot.dump_refuted(lines) for key, lines in context.refuted_lines.items()
+        },
         "endpoints": {
             _identity(endpoint): {
                 "port": _conditions(endpoint),
-                "route_file": port.preloader.dump(),
+                "route_file": (not port.preloader.trust.is_outdated, port.preloader.trust.version),
+                "route_file_doubted_at": port.preloader.trust.doubted_at,
                 "cache": snapshot.dump_cache(endpoint.cache, now),
             }
             for port in devices.ports
@@ -63,6 +71,8 @@ class Restorer:
             for guid, lid in document["first_lids"].items():
                 context.first_lids[bytes.fromhex(guid)] = lid
             devices.history.restore(document.get("used_ports", []))
+            for key, lines in document.get("refuted_lines", {}).items():
+                context.refuted_lines[key] = snapshot.restore_refuted(lines)
             self._endpoints = dict(document["endpoints"])
         except _MALFORMED as error:
             self._give_up(error)
@@ -72,26 +82,27 @@ class Restorer:
         if saved is None:
             return
         cache, gap = endpoint.cache, self._boot_time() - self._saved_at
+        now = self._context.wall_time()
         try:
             snapshot.restore_cache(cache, saved["cache"], trio.current_time() - gap)
             is_unchanged = 0 <= gap <= LONGEST_GAP and saved["port"] == _conditions(endpoint)
-            port.preloader.restore(*saved["route_file"])
+            file_trust = _file_trust(saved, now)
         except _MALFORMED as error:
             cache.clear()
             self._give_up(error)
             return
-        earlier_epoch = cache.epoch
-        cache.port_event()
-        epoch = cache.epoch
+        if saved["cache"].get("settings") != attrs.asdict(cache.settings):
+            for _ in apply_settings(cache, self._context.random.random):
+                pass  # nobody is being served yet
+        port.preloader.restore(file_trust)
+        cache.trust.begin_gap(cache.tick())
+        file_trust.begin_gap(now)
 
-        def conclude(is_still_member: bool) -> None:
-            is_valid = is_still_member and cache.epoch == epoch
-            if is_valid:
-                cache.epoch = earlier_epoch
-                cache.changed()
-            else:
-                port.preloader.distrust()
-            verdict = "valid" if is_valid else "suspect, so each path is checked on its next use"
+        def conclude(was_quiet: bool) -> None:
+            cache.trust.end_gap(was_quiet=was_quiet)
+            file_trust.end_gap(was_quiet=was_quiet)
+            cache.tick()
+            verdict = "valid" if was_quiet else "suspect, so each path is checked on its next use"
             self._context.log.info("%s: the restored cache is %s", endpoint.info, verdict)
 
         if is_unchanged and not endpoint.peers.obstacle:
@@ -103,6 +114,13 @@ class Restorer:
         self._endpoints = {}
         reason = error if type(error) is ValueError else "it is damaged"
         self._context.report(f"starting with a cold cache: cannot use the snapshot: {reason}")
+
+
+def _file_trust(saved: Document, now: float) -> RouteFileTrust:
+    is_trusted, version = saved["route_file"]
+    # 0.2.0 did not store when it had begun to doubt the file.
+    doubted_at = float(saved.get("route_file_doubted_at", PAST if is_trusted else now))
+    return RouteFileTrust(version, not is_trusted, doubted_at)
 
 
 def _identity(endpoint: Endpoint) -> str:

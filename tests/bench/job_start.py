@@ -71,7 +71,7 @@ class Rank:
 
     def _take(self, answer):
         self._job.result.failures += answer.status != 0
-        if answer.cached:
+        if answer.entry:
             self._known.add(self._dgid)
         self._is_answered = True
         if not self._is_asking:

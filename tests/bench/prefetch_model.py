@@ -16,6 +16,7 @@ import trio.testing
 from ibacm.base.context import Context
 from ibacm.base.limits import Limits
 from ibacm.cache.cache import Load
+from ibacm.cache.trust import Sources
 from ibacm.config.load import Config
 from ibacm.config.options import Options
 from ibacm.fabric.interface import PortState
@@ -79,13 +80,14 @@ class Node:
         sa.nodes += 1
         state = PortState(True, lid=round(sa.nodes * PORTS_PER_NODE))
         self.info = SimpleNamespace(state=state, event_at=-math.inf, is_default=True, pkey=0xFFFF)
-        self.cache, self.table, self.epoch, self._sequence = self, None, 0, 0
+        self.cache, self.table, self.trust, self._sequence = self, None, Sources(), 0
+        self.follow_up = math.inf
         self.prefetcher = Prefetcher(context, sa, lambda: [self])
         self._sa = sa
 
     @property
     def routes(self):
-        return self.table.rows if self.table and self.table.sequence > self.epoch else 0
+        return self.table.rows if self.table and self.table.sequence > self.trust.route_epoch else 0
 
     def tick(self):
         self._sequence += 1
@@ -116,7 +118,7 @@ async def _model(count, spread):
             await trio.sleep(BOOT_SECONDS / count)
         boot = await finish_phase()
         for node in nodes:
-            node.epoch = node.tick()
+            node.trust.note_event(node.tick())
             node.prefetcher.review()
         fail_over = await finish_phase()
         nursery.cancel_scope.cancel()

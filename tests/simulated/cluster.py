@@ -31,6 +31,11 @@ def named(*names, pkey=None, device="ibsim0", port=1):
     return tuple(AddressLine(Address.of(name), name, device, port, pkey) for name in names)
 
 
+def wall_time():
+    """The daemons' Unix time, which is virtual too."""
+    return 1e9 + trio.current_time()
+
+
 class Log(logging.Logger):
     def __init__(self, name):
         super().__init__(name, logging.INFO)
@@ -133,6 +138,7 @@ class Node:
             random=random,
             snapshot=snapshot,
             boot_time=trio.current_time,
+            wall_time=wall_time,
         )
         await self.cluster.nursery.start(self._run, sockets or Sockets([]))
         return self

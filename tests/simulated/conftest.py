@@ -10,6 +10,7 @@ async def cluster():
     assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock)
     async with open_cluster() as opened:
         opened.options["announce"] = False  # so that lookups by name start cold
+        opened.options["route_audit"] = 0  # so that tests can count the queries
         yield opened
 
 

@@ -331,15 +331,6 @@ async def test_overheard_addresses_displace_none_that_a_client_uses(autojump_clo
     assert "host2" not in cached(host1) and {"host3", "host4", "host5"} < cached(host1)
 
 
-async def test_an_evicted_address_is_not_repeated_from_the_reply_cache(autojump_clock, cluster):
-    host1 = await cluster.add().start(limits=Limits(entries=1))
-    await cluster.start_hosts(2)
-    (first,) = (await host1.ask("host2")).answers
-    assert first.cached.good_until > trio.current_time()
-    await host1.path("host3")
-    assert first.cached.good_until < trio.current_time()
-
-
 async def test_with_too_many_lookups_a_new_one_is_refused_at_once(autojump_clock, cluster):
     (host1,) = await cluster.start_hosts(1, limits=Limits(lookups=2))
     assert [host1.ask(name).answers for name in ("a", "b")] == [[], []]

@@ -304,7 +304,7 @@ async def test_a_recheck_finds_a_name_that_has_moved_unannounced(autojump_clock,
     assert host1.ask("db").path.dlid == 12
     await cluster.add().start(addresses=named("host3", "db"))
     (answer,) = (await host1.ask("db", recheck=True)).answers
-    assert answer.cached is None and host1.ask("db").path.dlid == 13
+    assert answer.entry is None and host1.ask("db").path.dlid == 13
 
 
 async def test_only_a_query_for_the_cached_path_can_drop_it(autojump_clock, cluster):

@@ -62,7 +62,8 @@ async def test_until_it_arrives_and_for_what_it_lacks_the_sa_is_asked_singly(
     await node.start(route_prefetch="yes", prefetch_spread=HOUR)
     assert (await node.path(other.gid)).dlid == other.lid
     assert (sa.table_queries, sa.path_queries) == (0, 1)
-    await trio.sleep(HOUR)
+    while not sa.table_queries:
+        await trio.sleep(60)
     late = cluster.add()
     await node.path(late.gid)
     await node.path(PathRecord(dgid=other.gid, qos_class=7))

@@ -11,7 +11,7 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import is_address_request, named
+from tests.simulated.cluster import is_address_request, named, wall_time
 
 GID2 = Gid("fe80::200:0:0:201")
 GID3 = Gid("fe80::200:0:0:301")
@@ -29,6 +29,7 @@ def write_routes(file, lids, sl=3):
             for number, lid in enumerate(lids, 1)
         )
     )
+    os.utime(file, (wall_time(), wall_time()))
     return {"route_preload": "opensm_full_v1", "route_data_file": str(file)}
 
 
@@ -190,7 +191,6 @@ async def test_where_the_route_file_differs_from_the_sa_that_is_asked_again(
 
     cluster.nodes[1].change(lid=lid)
     write_routes(routes, [11, lid], sl=sl)
-    os.utime(routes, (0, 0))  # the clock may not have ticked since the first was written
     cluster.packets.clear()
     for _ in range(reloads):
         await host1.reload()
@@ -280,7 +280,7 @@ async def test_a_lost_endpoints_entries_are_freed_without_the_garbage_collector(
     gc.disable()
     try:
         cache = host1.endpoints[0].cache
-        tables = [weakref.ref(each) for each in (cache.addresses, cache.routes, cache.paths)]
+        tables = [weakref.ref(each) for each in (cache.addresses, cache.routes, cache.uses)]
         host1.change(active=False)
         await trio.sleep(1)
         assert [each() for each in tables] == [None] * 3

@@ -76,14 +76,14 @@ async def test_or_else_each_is_checked(autojump_clock, cluster, at_once, moved, 
     assert (len(host1.path_queries()), host1.statistics.stale_answers) == (PEERS, 0)
 
 
-async def test_an_announcement_corrects_one_row_and_fails_no_sample(autojump_clock, cluster):
+async def test_after_an_event_an_announced_move_fails_the_sample(autojump_clock, cluster):
     host1, peers = await with_table(cluster)
     peers[70].change(lid=1000)
     cluster.subnet.restart_sm()
     await peers[70].start(announce=True)
     await trio.sleep(5)
     assert await ask_all(host1, peers, False) == [peer.lid for peer in peers]
-    assert len(host1.path_queries()) == 32 + 1
+    assert len(host1.path_queries()) == PEERS
 
 
 async def test_behind_a_silent_sa_only_the_sample_is_asked_for(autojump_clock, cluster):

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from ibacm.serve import protocol
 from ibacm.serve.handover import Handover, pack, unpack
 from ibacm.serve.journal import Journal
-from ibacm.serve.reply_cache import ReplyCache
 from ibacm.service.descriptors import memory_file
 from libacm.wire import Status
 from tests.lab.driver import PROJECT
@@ -158,8 +158,8 @@ async def test_a_crash_during_a_cache_hit(autojump_clock, node, monkeypatch, mom
     client, contents = await node.connect(), []
     await client.ask(HOST2)
     await trio.sleep(1)
-    owner = ReplyCache if moment == "hit" else os
-    real = getattr(owner, moment)
+    owner, name = (protocol, "parse_resolve") if moment == "hit" else (os, "write")
+    real = getattr(owner, name)
 
     def spy(*arguments):
         result = real(*arguments)
@@ -167,7 +167,7 @@ async def test_a_crash_during_a_cache_hit(autojump_clock, node, monkeypatch, mom
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, moment, spy)
+        patch.setattr(owner, name, spy)
         await client.ask(lookup("host2", tid=5))
     await node.crash(contents[0])
     if moment == "hit":

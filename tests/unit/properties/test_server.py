@@ -7,15 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
-from ibacm.base.counters import Counters
-from ibacm.cache.answers import CachedPath
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
-from ibacm.serve.reply_cache import ReplyCache
 from libacm import wire
 from libacm.addresses import Address, AddressType
 from libacm.path import PATH_RECORD
-from libacm.wire import ENTRY, HEADER, Entry, Opcode, Status
+from libacm.wire import ENTRY, HEADER, Entry, Opcode
 from tests import messages
 from tests.simulated.serve.site import open_site, settle
 
@@ -101,17 +98,6 @@ def test_spliced_replies_equal_the_declared_ones(request, path, source, status):
         expected = [Entry(wire.PATH_REPLY_FLAGS, wire.PATH_TYPE, path)]
         expected += [Entry.of(wire.SOURCE, source)] if source else []
         assert reply[HEADER.size :] == (b"" if status else b"".join(map(ENTRY.encode, expected)))
-
-
-@given(addresses, fields, st.none() | addresses, tids, tids)
-def test_a_cached_reply_is_the_declared_one(destination, path, source, tid, later_tid):
-    asked = ENTRY.encode(Entry.of(wire.DESTINATION, destination))
-    request, later = messages.resolve(asked, tid=tid), messages.resolve(asked, tid=later_tid)
-    replies, answer = ReplyCache(1), Answer(Status.SUCCESS, path, source)
-    cached = CachedPath(path, 1, Counters())
-    replies.remember(request, protocol.resolve_reply(request, answer), cached)
-    assert replies.hit(later, now=0) == protocol.resolve_reply(later, answer)
-    assert replies.hit(later, now=1) is None
 
 
 @settings(deadline=None, max_examples=50)
