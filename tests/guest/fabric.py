@@ -29,6 +29,16 @@ JOBS = {
     "ucmatose": ("ucmatose", "ucmatose -s"),
     "rdma_client": ("rdma_server", "rdma_client -s"),
 }
+# The bits of a path query's component mask.
+_COMPONENTS = {
+    "service_id": 0b11,
+    "dgid": 1 << 2,
+    "sgid": 1 << 3,
+    "traffic_class": 1 << 10,
+    "reversible": 1 << 11,
+    "pkey": 1 << 13,
+    "qos_class": 1 << 14,
+}
 
 
 def fabric(*words):
@@ -133,10 +143,8 @@ class Node:
         with tempfile.NamedTemporaryFile("r", errors="replace") as log:
             settings = f"log_file {log.name}\nlog_level 1\n{options}\n"
             self.path("/etc/rdma/ibacm_opts.cfg").write_text(settings)
-            address_file = self.path("/etc/rdma/ibacm_addr.cfg")
-            address_file.unlink(missing_ok=True)
             if addresses is not None:
-                address_file.write_text(addresses)
+                self.path("/etc/rdma/ibacm_addr.cfg").write_text(addresses)
             with self.background(program, "-P") as process:
                 daemon = Daemon(self, process.pid, Path(log.name), is_ours=program != C_IBACM)
                 try:
@@ -148,9 +156,13 @@ class Node:
                     process.terminate()
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(PATIENCE)
-                    for file in self.path("/run").glob("ibacm*"):
-                        file.unlink()
+                    self.remove_daemons_files()
                     print(f"The log of {self}:\n{log.read()}")
+
+    def remove_daemons_files(self):
+        for folder in "/run", "/etc/rdma", "/var/log":
+            for file in self.path(folder).glob("ibacm*"):
+                file.unlink()
 
 
 class Daemon:
@@ -206,6 +218,16 @@ def ask_the_kernel(device, mask, record):
     with open(WIRE / "resolve", "r+b", buffering=0) as file:
         file.write(struct.pack(">64sQ", device.encode(), mask) + record)
         return json.loads(file.read())
+
+
+def kernel_path(**wanted):
+    """The path and its flags, or an errno, when node1's kernel wants one with these fields."""
+    mask = sum(_COMPONENTS[name] for name in wanted)
+    result = ask_the_kernel("node1_0", mask, bytes(libacm.PathRecord(**wanted)))
+    if result["status"]:
+        return -result["status"]
+    (path,) = result["paths"]
+    return libacm.PathRecord.from_bytes(bytes.fromhex(path["record"])), path["flags"]
 
 
 node1, node2, node3, sm1 = map(Node, ["node1", "node2", "node3", "sm1"])

@@ -14,7 +14,8 @@ from tests import job
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-GUEST_SECONDS = 1200  # an idle machine needs a tenth of it
+GUEST_SECONDS = 3000  # several times what an idle machine needs
+CONTROL = os.environ.get("GUEST_CONTROL", "")
 
 pytestmark = pytest.mark.timeout(GUEST_SECONDS + 600)  # the first run also fetches the kernel
 
@@ -32,7 +33,6 @@ def inner_tests():
 def compile_here(runner):
     """Compilers are far slower in the guest."""
     job.build()
-    job.build_down_port()
     for package in "libacm", "ibacm", "acme":
         compileall.compile_dir(ROOT / package, quiet=1)
     # pytest has its own byte code for tests and plugins, which only it can write.
@@ -49,7 +49,8 @@ def results(request, tmp_path_factory):
         if item.path == request.path
     ]
     report = tmp_path_factory.mktemp("guest") / "junit.xml"
-    guest = [HERE / "guest", "-t", str(GUEST_SECONDS), "-w", report.parent]
+    guest = [HERE / "guest", "-t", str(GUEST_SECONDS), "-w", report.parent, "-n", "3", "-s", "2"]
+    guest += ["-e", f"GUEST_CONTROL={CONTROL}"]
     guest += ["-e", "IN_IBACM_GUEST=1", "-e", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]
     runner = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--durations=10"]
     runner += ["-p", "pytest_trio.plugin", "-p", "pytest_timeout"]
@@ -78,7 +79,7 @@ def test_in_the_guest(results, name):
         f"{case.get('name')}: {outcome.tag}\n{outcome.text}"
         for case in results[name]
         for outcome in case
-        if outcome.tag in ("failure", "error", "skipped")
+        if outcome.tag in ("failure", "error") or (outcome.tag == "skipped" and not CONTROL)
     ]
     if faults:
         pytest.fail("\n\n".join(faults), pytrace=False)

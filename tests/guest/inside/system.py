@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-PATIENCE = 90  # seconds: the guest is emulated, perhaps on a busy machine
+from tests.guest.fabric import PATIENCE
 
 _CAP_NET_ADMIN = 12
 _CAPABILITY_VERSION = 0x20080522

@@ -13,10 +13,11 @@ from ibacm.fabric.verbs import VerbsFabric
 from ibacm.kernel import netlink
 from ibacm.kernel.host import open_linux_host
 from libacm.addresses import Address
-from tests.guest.dummy_ib import GID
+from tests.guest.fabric import node1
 from tests.guest.inside.system import PATIENCE, shell
 
-AT_START = {("198.51.100.1", GID, 0xFFFF), ("2001:db8:1::1", GID, 0xFFFF)}
+GID = node1.gid()
+AT_START = {(ip, GID, 0xFFFF) for ip in ("10.0.0.1", "2001:db8:1::1", GID)}
 
 
 def addresses(host):
@@ -44,15 +45,13 @@ async def test_ipoib_addresses_are_found_with_their_port_and_partition(ib0, host
         ip address add 10.1.0.1 peer 10.1.0.2 dev ib0.8001 label ib0.8001:a
         echo 0x8002 >/sys/class/net/ib0/create_child
         ip address add 2001:db8:3::1/64 dev ib0.8002 nodad
-        ip address add fe80::200:0:0:101/64 dev ib0 nodad
         ip address add fe80::1/64 dev ib0 nodad
-        ip address add 2001:db8:1::7/64 dev ib0
+        ip address add 2001:db8:3::7/64 dev ib0.8002
     """)
     # The last stays tentative without carrier, and fe80::1 could be anybody's.
     assert addresses(host) == AT_START | {
         ("10.1.0.1", GID, 0x8001),
         ("2001:db8:3::1", GID, 0x8002),
-        (GID, GID, 0xFFFF),
     }
 
 
@@ -70,10 +69,10 @@ async def test_a_bond_has_the_port_of_its_active_member(ib0, host):
 
 async def test_the_source_is_the_routing_tables_even_without_descriptors(ib0, host):
     wanted = {
-        "198.51.100.9": "198.51.100.1",
+        "10.0.0.9": "10.0.0.1",
         "192.0.2.9": "192.0.2.1",
         "2001:db8:2::9": "2001:db8:1::1",
-        "10.0.0.1": "None",
+        "198.51.100.9": "None",
         "node1": "None",
     }
 
@@ -146,6 +145,6 @@ async def test_a_removal_that_waits_for_our_context_is_noticed(dummy1, host):
     with Context(name="rxe1"), trio.fail_after(PATIENCE):
         deleting = subprocess.Popen(["rdma", "link", "delete", "rxe1"])
         await host.wait_device_change()
-        assert [device.name for device in fabric.devices()] == ["rxe0"]
+        assert {device.name for device in fabric.devices()} == {"rxe0", "node1_0"}
         assert deleting.poll() is None
     assert deleting.wait(PATIENCE) == 0

@@ -1,5 +1,6 @@
 """Daemons on the real verbs back end, while Soft-RoCE devices come and go."""
 
+import json
 import subprocess
 import sys
 
@@ -54,17 +55,18 @@ class EthernetAsInfiniBand:
 
 @pytest.mark.parametrize("kind", [VerbsFabric, UmadFabric])
 async def test_a_device_that_the_daemon_holds_open_can_be_removed(kind, dummy1, host, log, caplog):
-    def holds(device):
-        return " ctx 1 " in shell(f"rdma resource show {device}")
+    def contexts(device):
+        return json.loads(shell(f"rdma -j resource show {device}"))[0]["ctx"]
 
+    others = contexts("rxe0")
     async with trio.open_nursery() as nursery:
         daemon = Daemon(Config(), EthernetAsInfiniBand(kind()), host, log, "guest")
         await nursery.start(daemon.run, Sockets([]))
         shell("rdma link add rxe1 type rxe netdev dummy1")
-        await eventually(lambda: holds("rxe1"))
+        await eventually(lambda: contexts("rxe1"))
         deleting = subprocess.Popen(["rdma", "link", "delete", "rxe1"])
         await eventually(lambda: deleting.poll() is not None)
         assert deleting.returncode == 0
         assert "device rxe1 is gone" in caplog.messages
-        assert holds("rxe0")
+        assert contexts("rxe0") == others + 1
         nursery.cancel_scope.cancel()

@@ -77,7 +77,7 @@ def test_driver_details(acme, driver_qp):
     def count(options):
         return json.loads(acme(f"{options} -j resource show dummy_ib0"))[0]["qp"]
 
-    assert (count(""), count("-d"), count("-dd")) == (2, 2, 3)
+    assert (count(""), count("-d"), count("-dd")) == (3, 3, 4)  # QP 0, QP 1 and IPoIB's
     assert_equal_to_rdma(acme, "resource show qp")
     assert "DRIVER" not in acme("-d resource show qp")
     first, second, _ = acme("-dd resource show qp type DRIVER").splitlines()

@@ -1,7 +1,6 @@
 """A librdmacm job and the kernel outlive the daemon, under a real systemd with our units."""
 
 import concurrent.futures
-import errno
 import os
 import shutil
 import signal
@@ -14,18 +13,16 @@ import pytest
 import libacm
 from ibacm.kernel import ls_messages, netlink
 from ibacm.serve.shares import credentials
-from libacm.path import PathRecord
-from tests.guest import dummy_ib
+from tests.guest.fabric import OUR_ACME, OUR_IBACM, Daemon, kernel_path, node1, node2
+from tests.guest.inside.scenarios import connect_every_job
 from tests.guest.inside.system import PATIENCE, listeners
 from tests.guest.inside.test_systemd import PACKAGED, SITE, systemctl  # noqa: F401
-from tests.job import Job, build_down_port
-from tests.lab.driver import OUR_ACME, OUR_IBACM, PROJECT
+from tests.job import Job
 from tests.messages import PERF_QUERY, connect, exchange, message
 from tests.waiting import wait_for
 
 UNITS = "ibacm.service", "ibacm.socket"
-NO_ROUTE = 0  # the guest has no InfiniBand port; the counters show that the daemon answered
-DGID = 1 << 2
+PROJECT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -44,6 +41,7 @@ StandardOutput=append:{tmp_path}/journal
 TimeoutSec={2 * PATIENCE}
 ProtectHome=read-only
 LimitCORE=0
+WatchdogSec=8
 """)
     (tmp_path / "opts").write_text(f"log_file {tmp_path}/log\nmetrics_listen 127.0.0.1:9125\n")
     return tmp_path
@@ -66,57 +64,56 @@ def resolves():
 def test_a_job_outlives_restarts_and_crashes_until_the_node_goes_back_to_c(
     root,
     systemctl,  # noqa: F811
-    dummy_ib0,
 ):
     def stored():
         return int(systemctl("show", "-P", "NFileDescriptorStore", "ibacm.service").stdout)
 
-    set_timeout, milliseconds = ls_messages.RESOLVE + 1, netlink.u32(2, 2000 * PATIENCE)
-    with netlink.open_socket(netlink.RDMA) as sock:
-        netlink.Requester(sock).ask(set_timeout, milliseconds)
+    peer, lid = node2.ip(), node2.port().lid
+    assert node1.pings(peer)  # so that IPoIB asks for no path among those counted below
     assert systemctl("start", "ibacm.service").returncode == 0
     assert listeners(netlink.RDMA, ls_messages.GROUP) == 1
 
     with Job() as job, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        assert (job.ask("192.0.2.9"), resolves()) == (NO_ROUTE, 1)
-        wait_for(lambda: stored() == 4, PATIENCE)  # the journal, metrics, the kernel's and the job
+        assert (job.ask(peer), resolves()) == (lid, 1)
+        wait_for(lambda: stored() == 3, PATIENCE)  # the journal, metrics and the job
 
         with connect("/run/ibacm.sock", PATIENCE) as young:
             young.sendall(message(PERF_QUERY, tid=7)[:9])
             assert systemctl("restart", "ibacm.service").returncode == 0
             assert exchange(young, message(PERF_QUERY, tid=7)[9:])[0].tid == 7
-        assert (job.ask("192.0.2.9"), resolves()) == (NO_ROUTE, 2)
+        assert (job.ask(peer), resolves()) == (lid, 2)
 
         pid = daemons_pid()
         assert subprocess.run([OUR_ACME, "restart", "--timeout", "600"]).returncode == 0
-        assert (job.ask("192.0.2.9"), resolves(), daemons_pid()) == (NO_ROUTE, 3, pid)
+        assert (job.ask(peer), resolves(), daemons_pid()) == (lid, 3, pid)
 
         for ending in "killed", "ended by the watchdog":
-            wait_for(lambda: stored() == 4, PATIENCE)
+            wait_for(lambda: stored() == 3, PATIENCE)
             pid = daemons_pid()
             os.kill(pid, signal.SIGSTOP)
-            job.send("192.0.2.9")
-            wanted = bytes(PathRecord(dgid="fe80::99"))
-            kernels = pool.submit(dummy_ib.query, DGID, wanted)
+            job.send(peer)
+            kernels = pool.submit(kernel_path, dgid=node2.gid())
             with socket.create_connection(("127.0.0.1", 9125), PATIENCE) as scraper:
                 scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
                 if ending == "killed":
                     os.kill(pid, signal.SIGKILL)
-                assert job.receive() == NO_ROUTE
+                assert job.receive() == lid
                 assert scraper.recv(12) == b"HTTP/1.1 200"
-            assert kernels.result(PATIENCE)["status"] == -errno.EIO
-            assert (daemons_pid() != pid, resolves()) == (True, 2)
+            assert kernels.result(PATIENCE)[0].dlid == lid
+            assert daemons_pid() != pid
+            connect_every_job(Daemon(node1, daemons_pid(), root / "log"), node2)
         assert "most recent call first" in (root / "journal").read_text()
         assert listeners(netlink.RDMA, ls_messages.GROUP) == 1
 
         for name in UNITS:
             shutil.copy(f"/{PACKAGED}/{name}", root / PACKAGED)
-        preload = f"[Service]\nEnvironment=LD_PRELOAD={build_down_port()}\n"
-        (root / SITE / "ibacm.service.d/preload.conf").write_text(preload)
+        (root / SITE / "ibacm.service.d/watchdog.conf").write_text("[Service]\nWatchdogSec=0\n")
+        Path("/etc/rdma/ibacm_opts.cfg").write_text("log_level 1\n")
         assert systemctl("daemon-reload").returncode == 0
         assert systemctl("restart", "ibacm.service").returncode == 0
-        assert job.ask("192.0.2.9") == -signal.SIGPIPE
+        assert job.ask(peer) == -signal.SIGPIPE
+    wait_for(lambda: "join successful" in Path("/var/log/ibacm.log").read_text(), PATIENCE)
     with Job() as job:
-        assert (job.ask("192.0.2.9"), resolves()) == (NO_ROUTE, 1)
+        assert job.ask(node1.ip()) == node1.port().lid  # C finds no peer that lacks a daemon
     assert not Path("/run/ibacm-control.sock").exists()
     assert systemctl("stop", *UNITS).returncode == 0

@@ -14,8 +14,8 @@ import libacm
 from ibacm.install.files import install_files
 from ibacm.install.sandbox import hidden_programs
 from ibacm.install.units import Programs
-from tests.guest.inside.system import PATIENCE
-from tests.lab.driver import OUR_ACME, OUR_IBACM
+from tests.guest.fabric import OUR_ACME, OUR_IBACM, PATIENCE, Daemon, node1, node2
+from tests.guest.inside.scenarios import connect_every_job
 from tests.waiting import wait_for
 
 PROGRAMS = Programs(Path(OUR_IBACM), Path(OUR_ACME))
@@ -65,6 +65,7 @@ def systemctl(root):
         finally:
             unshare.kill()
             shutil.rmtree("/run/systemd", ignore_errors=True)
+            node1.remove_daemons_files()
             for name in "journal", "log":
                 print((root / name).read_text() if (root / name).exists() else f"no {name}")
 
@@ -94,7 +95,8 @@ def test_the_service_starts_reloads_and_stops_in_its_sandbox(root, systemctl):
         options.unlink()
         assert systemctl("reload", "ibacm.service").returncode != 0
         assert "nothing has changed" in (root / "journal").read_text()
-        assert client.perf().resolve == 0
+        connect_every_job(Daemon(node1, int(status["Pid"]), log), node2)
+        assert client.resolve(node2.ip()).dlid == node2.port().lid
 
     assert systemctl("stop", "ibacm.service").returncode == 0
     assert systemctl("show", "-P", "ExecMainStatus", "ibacm.service").stdout == "0\n"
@@ -103,9 +105,9 @@ def test_the_service_starts_reloads_and_stops_in_its_sandbox(root, systemctl):
         Path("/run/ibacm.sock"),
     ]
     assert systemctl("stop", "ibacm.socket").returncode == 0
-    # Soft-RoCE was opened and the kernel's socket taken without complaint.
+    # The adapter was opened and the kernel's socket taken without complaint.
     complaints = re.findall(r"(?m)^\S+ (?:warning|error): (\w+ \w+)", log.read_text())
-    assert complaints == ["no InfiniBand", "not reloaded"]
+    assert complaints == ["not reloaded"]
 
 
 def test_a_sites_own_command_runs_and_a_lost_socket_file_is_made_again(root, systemctl):
@@ -121,5 +123,5 @@ def test_a_sites_own_command_runs_and_a_lost_socket_file_is_made_again(root, sys
     assert systemctl("start", "ibacm.service").returncode == 0
     assert daemons_status()["CapEff"] == "0000000000007000"
     with libacm.connect("/run/ibacm.sock", PATIENCE) as client:
-        assert client.perf().resolve == 0
+        assert client.resolve(node2.ip()).dlid == node2.port().lid
     assert systemctl("stop", "ibacm.socket", "ibacm.service").returncode == 0

@@ -1,4 +1,4 @@
-"""The verbs and umad back ends on a real kernel: Soft-RoCE, and dummy_ib's MAD layer.
+"""The verbs and umad back ends on a real kernel: Soft-RoCE, and node1's MAD layer.
 
 Soft-RoCE is Ethernet, so the daemon ignores it. Its queue pairs, descriptors and errors are the
 kernel's own all the same.
@@ -19,6 +19,8 @@ from ibacm.fabric.umad import MadChannel
 from ibacm.fabric.verbs import UmadFabric, VerbsFabric
 from libacm.addresses import Gid
 from tests.fabric_contract import INFORM_INFO, SET, mad, path_query, receive, sa_mad
+from tests.guest.fabric import fabric as change_fabric
+from tests.guest.fabric import node1, sm1
 from tests.guest.inside.system import PATIENCE, shell
 from tests.waiting import wait_for
 
@@ -154,29 +156,23 @@ def test_a_missing_privilege_is_named(fabric, limits, message):
     assert message in subprocess.run(command, capture_output=True, text=True).stderr
 
 
-@pytest.fixture
-def umad_node():
-    shell("modprobe -a dummy_ib ib_umad")
-    yield Sysfs().umad_node("dummy_ib0", 1)
-    shell("modprobe -r dummy_ib")
-
-
-async def test_only_one_program_on_a_port_gets_the_reports(umad_node):
-    subscription = sa_mad(SET, INFORM_INFO, 1, 0, b"")
-    with closing(MadChannel(umad_node, 0, 1)) as first, closing(MadChannel(umad_node, 0, 1)) as b:
-        # dummy_ib has no wire: this error means that the kernel accepted all that came before.
-        with pytest.raises(FabricError, match="Network is down"):
-            await first.send(Target(1, 1), subscription)
-        with pytest.raises(FabricError, match="Network is down"):
-            await b.send(Target(1, 1, gid=Gid("fe80::200:0:0:2")), path_query(1))
+async def test_only_one_program_on_a_port_gets_the_reports():
+    node, subscription = Sysfs().umad_node("node1_0", 1), sa_mad(SET, INFORM_INFO, 1, 0, b"")
+    sa = Target(sm1.port().lid, 1)
+    with closing(MadChannel(node, 0, 1)) as first, closing(MadChannel(node, 0, 1)) as second:
+        await first.send(sa, subscription)
+        await second.send(sa, path_query(1))
+        assert (await receive(second)).lid == sa.lid
         with pytest.raises(FabricError, match="another program"):
-            await b.send(Target(1, 1), subscription)
+            await second.send(sa, subscription)
 
 
-async def test_removing_the_device_ends_a_mad_channel(umad_node):
-    with closing(MadChannel(umad_node, 0, 1)) as channel, trio.fail_after(PATIENCE):
+async def test_removing_the_device_ends_a_mad_channel():
+    change_fabric("add", node1, 1)
+    node = Sysfs().umad_node("node1_1", 1)
+    with closing(MadChannel(node, 0, 1)) as channel, trio.fail_after(PATIENCE):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(trio.run_process, ["modprobe", "-r", "dummy_ib"])
+            nursery.start_soon(trio.run_process, ["fabric", "remove", "node1", "1"])
             with pytest.raises(FabricError, match="cannot receive"):
                 await channel.receive()
         with pytest.raises(FabricError, match="cannot send"):

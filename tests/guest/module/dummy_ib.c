@@ -1,10 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * An InfiniBand port with no wire behind it, for tests.
- *
- * It gives the kernel's SA client a port to run on, so that the kernel sends
- * real local service (LS) requests over netlink. Every send is refused. There
- * are no user verbs. README.md describes its parameter and its files in debugfs.
+ * An InfiniBand port with no wire behind it, for what ibwire's adapters lack: a driver's own QP
+ * and attributes, and an interface that can be detached. The captures in fixtures/ were made on it.
+ * Every send is refused, and there are no user verbs. See ../README.md.
  */
 #include <linux/debugfs.h>
 #include <linux/module.h>
@@ -21,7 +19,6 @@
 #define SM_LID		1
 #define PORT_LID	2
 #define RECEIVES	256
-#define PACKET_BYTES	256
 #define DRIVER_QP_TYPE	IB_QPT_RESERVED1
 
 static bool driver_details;
@@ -250,56 +247,6 @@ static int set_netdev(void *unused, u64 index)
 }
 DEFINE_DEBUGFS_ATTRIBUTE(netdev_file, NULL, set_netdev, "%llu\n");
 
-/* IPoIB waits for a multicast join that never comes, and sends nothing until it has carrier. */
-static int set_carrier(void *unused, u64 index)
-{
-	struct net_device *netdev = dev_get_by_index(&init_net, index);
-
-	if (!netdev)
-		return -ENODEV;
-	netif_carrier_on(netdev);
-	dev_put(netdev);
-	return 0;
-}
-DEFINE_DEBUGFS_ATTRIBUTE(carrier_file, NULL, set_carrier, "%llu\n");
-
-struct packet {
-	u32 index;
-	__be16 protocol;
-	u8 payload[PACKET_BYTES];
-} __packed;
-
-/* Hands the stack a packet as if an interface had received it. */
-static ssize_t receive_write(struct file *file, const char __user *data, size_t size, loff_t *pos)
-{
-	const size_t header = offsetof(struct packet, payload);
-	struct net_device *netdev;
-	struct packet packet;
-	struct sk_buff *skb;
-
-	if (size < header || size > sizeof(packet))
-		return -EINVAL;
-	if (copy_from_user(&packet, data, size))
-		return -EFAULT;
-	netdev = dev_get_by_index(&init_net, packet.index);
-	if (!netdev)
-		return -ENODEV;
-	skb = netdev_alloc_skb(netdev, PACKET_BYTES);
-	if (skb) {
-		skb_put_data(skb, packet.payload, size - header);
-		skb_reset_mac_header(skb);
-		skb->protocol = packet.protocol;
-		netif_rx(skb);
-	}
-	dev_put(netdev);
-	return skb ? size : -ENOMEM;
-}
-
-static const struct file_operations receive_file = {
-	.owner = THIS_MODULE,
-	.write = receive_write,
-};
-
 static struct ib_qp *create_driver_qp(void)
 {
 	struct ib_qp_init_attr init = { .qp_type = DRIVER_QP_TYPE, .port_num = 1 };
@@ -350,8 +297,6 @@ static int __init dummy_init(void)
 	folder = debugfs_create_dir("dummy_ib", NULL);
 	debugfs_create_atomic_t("sa_path_queries", 0400, folder, &sa_path_queries);
 	debugfs_create_file_unsafe("netdev", 0200, folder, NULL, &netdev_file);
-	debugfs_create_file_unsafe("carrier", 0200, folder, NULL, &carrier_file);
-	debugfs_create_file("receive", 0200, folder, NULL, &receive_file);
 	return 0;
 
 no_driver_qp:
@@ -375,5 +320,5 @@ static void __exit dummy_exit(void)
 
 module_init(dummy_init);
 module_exit(dummy_exit);
-MODULE_DESCRIPTION("InfiniBand port without a wire, for testing LS netlink listeners");
+MODULE_DESCRIPTION("InfiniBand port without a wire, for tests");
 MODULE_LICENSE("Dual MIT/GPL");

@@ -1,15 +1,17 @@
 """Plays an LS listener against the kernel, and prints each exchange and its outcome."""
 
 import concurrent.futures
+import ctypes
 import ipaddress
 import os
+import socket
 import struct
 import subprocess
 import time
 from functools import partial
 
-from tests.guest import dummy_ib
-from tests.guest.dummy_ib import Connection, sa_queries
+from tests.guest.dummy_ib import sa_queries
+from tests.guest.fabric import ask_the_kernel
 from tests.guest.probes import netlink as nl
 
 RESOLVE, SET_TIMEOUT, IP_RESOLVE = nl.LS, nl.LS + 1, nl.LS + 2
@@ -23,6 +25,39 @@ pool = concurrent.futures.ThreadPoolExecutor()
 cases = []
 
 
+class Connection:
+    """An rdma_cm ID without librdmacm, which wants user verbs that dummy_ib lacks."""
+
+    def __init__(self):
+        self.fd = os.open("/dev/infiniband/rdma_cm", os.O_RDWR)
+        self.out = ctypes.create_string_buffer(512)
+        self.command(0, struct.pack("=QQHB5x", 1, ctypes.addressof(self.out), 0x106, 2))
+        (self.id,) = struct.unpack_from("=I", self.out)
+
+    def close(self):
+        os.close(self.fd)
+
+    def command(self, number, body):
+        os.write(self.fd, struct.pack("=IHH", number, len(body), len(self.out)) + body)
+
+    def event(self):
+        self.command(12, struct.pack("=Q", ctypes.addressof(self.out)))
+        kind, status = struct.unpack_from("=12xIi", self.out)
+        names = ["ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR"]
+        return {"event": names[kind], "status": status}
+
+    def resolve_address(self, text, milliseconds=1500):
+        address = ipaddress.ip_address(text)
+        family, gap = (socket.AF_INET, 0) if address.version == 4 else (socket.AF_INET6, 4)
+        target = struct.pack("=H", family) + struct.pack(">H", 7471) + bytes(gap) + address.packed
+        self.command(3, struct.pack("=28x28sII", target, self.id, milliseconds))
+        return self.event()
+
+    def resolve_route(self):
+        self.command(4, struct.pack("=II", self.id, 1000))
+        return self.event()
+
+
 def record(dlid=0, slid=0):
     ends = struct.pack(">Q16s16sHH", 0x0106_1D2F, DGID, SGID, dlid, slid)
     return ends + struct.pack(">4xBBHHBBB7x", 0x20, 0x81, 0x8001, 0x123 << 4, 0x84, 0x87, 0x92)
@@ -33,7 +68,7 @@ def path(flags, dlid=7, kind=1):
 
 
 def query(mask):
-    return dummy_ib.query(mask, record())
+    return ask_the_kernel("dummy_ib0", mask, record())
 
 
 def case(name, link, action, body=None, flags=0, skew=0):
