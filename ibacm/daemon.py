@@ -66,7 +66,9 @@ class Daemon:
         self._boot_time = boot_time
         self.context = Context(config, host, log, limits or Limits(), random or Random())
         self.context.wall_time = wall_time
-        self.resolver = Resolver(self.context, fabric, hostname, lambda: None)
+        self.resolver = Resolver(
+            self.context, fabric, hostname, lambda: self.server.hits.forget_shapes()
+        )
         node_query = NodeQueries(self.resolver).answer
         self.server = Server(self.resolver, node_query, linger=not shares_process)
         if snapshot:
@@ -102,6 +104,7 @@ class Daemon:
         changed = [name for name in names if getattr(old, name) != getattr(new, name)]
         kept = {name: getattr(old, name) for name in changed if name not in RELOADABLE}
         self.context.config = attrs.evolve(config, options=attrs.evolve(new, **kept))
+        self.server.hits.forget_shapes()
         devices = self.resolver.devices
         devices.arrange(changed=True)
         for endpoint in devices.endpoints:

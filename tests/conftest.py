@@ -35,6 +35,13 @@ def pytest_collection_finish(session):
                 importlib.import_module(module.name)
 
 
+@pytest.fixture(params=["compiled", "python"])
+def hit_loop(request, monkeypatch):
+    """Runs the test with each loop, in the daemons that it starts."""
+    monkeypatch.setenv("IBACM_HIT_LOOP", request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def seeded_scheduler(request):
     """trio shuffles the tasks that are ready. Hypothesis seeds that only for its own tests."""

@@ -75,7 +75,7 @@ def entry_of(endpoint: Endpoint, key: Key, now: float) -> Entry | None:
 
 def keys_of(endpoint: Endpoint) -> Iterator[Key]:
     cache, active = endpoint.cache, list(endpoint.lookups.active)
-    cold = (key for key in active if not cache.is_listed(key) and not cache.uses.get(key))
+    cold = (key for key in active if not cache.is_listed(key) and key not in cache.uses)
     return itertools.chain((key for key in cold if key not in cache.failures), cache.keys())
 
 
@@ -119,9 +119,10 @@ class Selection:
 async def count_entries(endpoint: Endpoint, take_turn: TakeTurn) -> dict[str, int]:
     """A large cache takes long to count, so the counts are kept until it changes."""
     cache, counted = endpoint.cache, endpoint.entry_counts
-    if counted and counted[0] == cache.sequence and trio.current_time() < counted[1]:
+    version = cache.sequence + len(cache.uses)  # a hit may add an entry, and takes no number
+    if counted and counted[0] == version and trio.current_time() < counted[1]:
         return counted[2].copy()
-    counts, sequence, until = dict.fromkeys(Condition.__members__, 0), cache.sequence, NEVER
+    counts, until = dict.fromkeys(Condition.__members__, 0), NEVER
     async for entries in Slices(endpoint, COUNT_SLICE, take_turn):
         now = trio.current_time()
         for entry in entries:
@@ -129,7 +130,7 @@ async def count_entries(endpoint: Endpoint, take_turn: TakeTurn) -> dict[str, in
             for row in entry.found.address, entry.found.route, entry.failure:
                 if row and now < row.expires < until:
                     until = row.expires
-    endpoint.entry_counts = sequence, until, counts.copy()
+    endpoint.entry_counts = version, until, counts.copy()
     return counts
 
 

@@ -27,15 +27,15 @@ class Count(enum.IntEnum):
 class Counters:
     """The counters of a daemon, or of one of its endpoints.
 
-    `repeats` are requests answered from the server's reply cache. Each is a resolve and a route
+    `hits` are the requests that a hit loop has answered. Each is a resolve and a route
     cache hit, here and in the total; adding them up only when asked keeps a hit cheap.
     """
 
-    __slots__ = ("_parts", "_total", "own", "repeats")
+    __slots__ = ("_parts", "_total", "hits", "own")
 
     def __init__(self, total: Counters | None = None) -> None:
         self.own = [0] * len(Count)
-        self.repeats = 0
+        self.hits = 0
         self._total = total
         self._parts: dict[str, Counters] = {}
 
@@ -56,9 +56,9 @@ class Counters:
 
     def read(self) -> wire.Counters:
         values = self.own.copy()
-        repeats = self.repeats + sum(part.repeats for part in self._parts.values())
-        values[Count.RESOLVE] += repeats
-        values[Count.ROUTE_CACHE] += repeats
+        hits = self.hits + sum(part.hits for part in self._parts.values())
+        values[Count.RESOLVE] += hits
+        values[Count.ROUTE_CACHE] += hits
         return wire.Counters(*values)
 
     def dump(self) -> dict[str, list[int]]:

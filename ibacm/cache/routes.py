@@ -21,6 +21,7 @@ from .keys import PLAIN, Key, PathParameters
 from .state import Origin, State
 
 LINK_LOCAL = bytes.fromhex("fe80000000000000")
+DGID_FIELD, DLID_FIELD = slice(8, 24), slice(40, 42)  # of a path record
 
 # The GUID, the template's number, the origin and the state; then the last four fields of `Route`.
 # Snapshots hold these rows, and the origins by their place in `ORIGINS`.
@@ -55,35 +56,40 @@ class Route:
 
     @property
     def path(self) -> bytes:
-        start, middle, end = self.template[:16], self.template[16:32], self.template[32:]
-        return b"".join((start, self.gid[8:], middle, self.lid.to_bytes(2, "big"), end))
+        return join_path(self.template, self.gid[8:], self.lid)
 
 
 def split_path(record: bytes) -> tuple[bytes, int, bytes]:
     """A path record's DGID, its DLID, and its template: all but that LID and the GID's GUID."""
     template = record[:16] + record[24:40] + record[42:64]
-    return record[8:24], int.from_bytes(record[40:42], "big"), template
+    return record[DGID_FIELD], int.from_bytes(record[DLID_FIELD], "big"), template
+
+
+def join_path(template: bytes, guid: bytes, lid: int) -> bytes:
+    return b"".join((template[:16], guid, template[16:32], lid.to_bytes(2, "big"), template[32:]))
 
 
 class Routes:
+    """The hit loops read the packed rows and the indexes directly; see `serve.shapes.Tables`."""
+
     def __init__(self, prefix: bytes, lmc: int, limit: int) -> None:
         self.prefix = prefix
         self._lmc = lmc
         self.rows = bytearray()
         self.clock_offset = 0.0  # added to the times in `rows`, which may be another process's
         self.templates = {b"": 0}
-        self._template_list = [b""]
-        self._guids = array("Q")  # sorted
-        self._lids = array("H")  # of those GUIDs
+        self.template_list = [b""]
+        self.guids = array("Q")  # sorted
+        self.lids = array("H")  # of those GUIDs
         self.others: BoundedDict[Key, Route] = BoundedDict(limit)
-        self._others_of: dict[bytes | int, dict[Key, Route]] = {}  # see `_indexes`
+        self.others_of: dict[bytes | int, dict[Key, Route]] = {}  # see `_indexes`
 
     def __len__(self) -> int:
-        return len(self._guids) + len(self.others)
+        return len(self.guids) + len(self.others)
 
     def __iter__(self) -> Iterator[Route]:
         """The table may change meanwhile."""
-        for lid in self._lids[:]:
+        for lid in self.lids[:]:
             if route := self._row(lid):
                 yield route
         yield from filter(None, map(self.others.get, self.others))
@@ -99,11 +105,11 @@ class Routes:
         gid = self.canonical(gid)
         if parameters == PLAIN and (lid := self._lid_of(gid)):
             return self._row(lid)
-        return self.others.get(Key.for_gid(gid, parameters)) if gid in self._others_of else None
+        return self.others.get(Key.for_gid(gid, parameters)) if gid in self.others_of else None
 
     def by_lid(self, lid: int, parameters: PathParameters = PLAIN) -> Route | None:
         """Where virtual functions share the LID, only the SA knows which of them is meant."""
-        if self.base(lid) not in self._others_of:
+        if self.base(lid) not in self.others_of:
             return self._row(lid) if parameters == PLAIN else None
         if route := self.others.get(Key.for_lid(lid, parameters)):
             return route
@@ -136,12 +142,12 @@ class Routes:
         self.remove(route)
         if self._is_plain(route) and self._guid_at(route.lid) == _NO_GUID and self._pack(route):
             guid = int.from_bytes(route.gid[8:], "big")
-            place = bisect.bisect(self._guids, guid)
-            self._guids.insert(place, guid)
-            self._lids.insert(place, route.lid)
+            place = bisect.bisect(self.guids, guid)
+            self.guids.insert(place, guid)
+            self.lids.insert(place, route.lid)
             return False
         for index in self._indexes(route):
-            self._others_of.setdefault(index, {})[route.key] = route
+            self.others_of.setdefault(index, {})[route.key] = route
         return self._unindex(self.others.put(route.key, route, keep=keep))
 
     def keep(self, route: Route) -> bool:
@@ -151,21 +157,21 @@ class Routes:
     def remove(self, route: Route) -> None:
         """Remove the route with this one's key, whichever LID it has."""
         if route.parameters == PLAIN and not route.is_for_lid and (lid := self._lid_of(route.gid)):
-            place = bisect.bisect_left(self._guids, int.from_bytes(route.gid[8:], "big"))
-            del self._guids[place], self._lids[place]
+            place = bisect.bisect_left(self.guids, int.from_bytes(route.gid[8:], "big"))
+            del self.guids[place], self.lids[place]
             self.rows[lid * ROW.size : (lid + 1) * ROW.size] = bytes(ROW.size)
         elif self.others:
             self._unindex(self.others.pop(route.key))
 
     def fill(self, rows: bytearray, templates: list[bytes]) -> None:
         """Take packed rows whole, into an empty table. No GUID may have two."""
-        self.rows, self._template_list, self.clock_offset = rows, templates, 0.0
+        self.rows, self.template_list, self.clock_offset = rows, templates, 0.0
         self.templates = {template: number for number, template in enumerate(templates)}
         guids = array("Q", b"".join(rows[at : at + 8] for at in range(0, len(rows), ROW.size)))
         if sys.byteorder == "little":
             guids.byteswap()
         lids = sorted(filter(guids.__getitem__, range(len(guids))), key=guids.__getitem__)
-        self._guids, self._lids = array("Q", map(guids.__getitem__, lids)), array("H", lids)
+        self.guids, self.lids = array("Q", map(guids.__getitem__, lids)), array("H", lids)
 
     # The packed rows.
 
@@ -176,9 +182,9 @@ class Routes:
 
     def _lid_of(self, gid: bytes) -> int:
         guid = int.from_bytes(gid[8:], "big")
-        place = bisect.bisect_left(self._guids, guid)
-        is_there = place < len(self._guids) and self._guids[place] == guid
-        return self._lids[place] if is_there and gid[:8] == self.prefix else 0
+        place = bisect.bisect_left(self.guids, guid)
+        is_there = place < len(self.guids) and self.guids[place] == guid
+        return self.lids[place] if is_there and gid[:8] == self.prefix else 0
 
     def _guid_at(self, lid: int) -> bytes:
         return bytes(self.rows[lid * ROW.size : lid * ROW.size + 8]) or _NO_GUID
@@ -194,7 +200,7 @@ class Routes:
         return Route(
             self.prefix + guid,
             lid,
-            self._template_list[template],
+            self.template_list[template],
             ORIGINS[origin],
             _STATES[state],
             sequence,
@@ -208,8 +214,8 @@ class Routes:
         if route.template not in self.templates:
             if len(self.templates) >= _MOST_TEMPLATES:
                 return False
-            self.templates[route.template] = len(self._template_list)
-            self._template_list.append(route.template)
+            self.templates[route.template] = len(self.template_list)
+            self.template_list.append(route.template)
         self.rows += bytes(max(0, (route.lid + 1) * ROW.size - len(self.rows)))
         ROW.pack_into(
             self.rows,
@@ -228,7 +234,7 @@ class Routes:
     # The others.
 
     def _others(self, index: bytes | int) -> list[Route]:
-        return list(self._others_of[index].values()) if index in self._others_of else []
+        return list(self.others_of[index].values()) if index in self.others_of else []
 
     def _indexes(self, route: Route) -> tuple[bytes | int, ...]:
         """Its GID; its base LID unless that is a router's; and for a plain row, the complement."""
@@ -241,7 +247,7 @@ class Routes:
         if route is None:
             return False
         for index in self._indexes(route):
-            del self._others_of[index][route.key]
-            if not self._others_of[index]:
-                del self._others_of[index]
+            del self.others_of[index][route.key]
+            if not self.others_of[index]:
+                del self.others_of[index]
         return True

@@ -24,7 +24,6 @@ from .cache import Cache, Load
 from .keys import PLAIN, Key, PathParameters
 from .routes import ROW, Route
 from .state import NEVER, Origin, State
-from .uses import Use
 
 Document = dict[str, Any]
 
@@ -70,8 +69,8 @@ def dump_cache(cache: Cache, now: float) -> Document:
         "routes": [_dump_route(route, now) for route in routes.others.kept.values()],
         "spare_routes": [_dump_route(route, now) for route in routes.others.spare.values()],
         "asked": [
-            (key.destination.hex(), _dump_parameters(key.parameters), use.hits)
-            for key, use in uses.kept.items()
+            (key.destination.hex(), _dump_parameters(key.parameters), hits)
+            for key, hits in uses.of_local_clients()
         ],
         "route_file": _dump_load(cache.route_file, now),
         "table": _dump_load(cache.table, now),
@@ -96,9 +95,8 @@ def restore_cache(cache: Cache, saved: Document, then: float) -> None:
     for name, keep in ("routes", True), ("spare_routes", False):
         for fields in saved[name]:
             cache.routes.put(_route(fields, then), keep=keep)
-    cache.uses.kept.update(
-        (Key(unhex(key), _parameters(parameters)), Use(hits))
-        for key, parameters, hits in saved["asked"]
+    cache.uses.restore(
+        (Key(unhex(key), _parameters(parameters)), hits) for key, parameters, hits in saved["asked"]
     )
     cache.route_file, cache.table = _load(saved["route_file"], then), _load(saved["table"], then)
     cache.sequence, cache.follow_up = saved["sequence"], then + saved.get("follow_up", NEVER)

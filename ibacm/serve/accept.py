@@ -15,11 +15,14 @@ from typing import Any
 import trio
 
 from ..base.context import Context
+from ..kernel.socket_owner import is_loopback
+from .callers import Callers
 from .connection import Client, as_socket
 from .shares import UNKNOWN, Shares, user_of
 
 _BATCH = 128
 _RETRY = 0.25
+_FROM_ANOTHER_MACHINE = b"remote"  # in place of credentials, which TCP does not have
 
 
 class Admission:
@@ -33,9 +36,12 @@ class Admission:
         self,
         context: Context,
         clients: dict[int, Client | None],
-        plain: dict[int, int],
+        plain: dict[int, tuple[int, int]],
         adopt: Callable[[Client], None],
+        accept_unix: Callable[[socket.socket], tuple[int, bytes]],
     ) -> None:
+        self.callers = Callers(context.usage)
+        self._accept_unix = accept_unix
         self._context = context
         self._clients = clients
         self._plain = plain
@@ -65,7 +71,7 @@ class Admission:
 
     def inherit(self, fd: int) -> Client:
         """A connection that an earlier process accepted. It is never turned away."""
-        client = Client(fd)
+        client = Client(fd, slot=self.callers.identify(fd))
         with as_socket(fd) as sock, contextlib.suppress(OSError):  # the peer may have gone
             client.is_remote = sock.family != socket.AF_UNIX and _is_remote(sock.getpeername())
         if client.is_remote:
@@ -73,6 +79,13 @@ class Admission:
         elif len(self._clients) >= self._uncontested:
             self._count_all()
             self._count(client)
+        return client
+
+    def client(self, fd: int) -> Client:
+        """A connection gets an object only once it needs more than the hit loop."""
+        client = self._clients[fd]
+        if client is None:
+            client = self._clients[fd] = Client(fd, slot=self._plain[fd][1])
         return client
 
     @property
@@ -148,9 +161,9 @@ class Admission:
         self._uncontested = min(self._connected.uncontested, self._served.uncontested)
 
     def accept(self, listener: socket.socket) -> None:
-        # `socket.accept` would build a socket object, which costs more than the rest of a request.
-        accept: Callable[[], tuple[int, Any]] = listener._accept  # type: ignore[attr-defined]
-        clients, most, is_tcp = self._clients, self._connected.capacity, listener in self._tcp
+        accept = self._accept_tcp if listener in self._tcp else self._accept_unix
+        slots = self._context.usage.slots
+        clients, most = self._clients, self._connected.capacity
         # A listener has one turn in each round of the busy clients, so it grows with the round.
         for accepted in range(_BATCH + len(clients) // 8):
             if len(clients) >= most:
@@ -158,7 +171,7 @@ class Admission:
                     self._pause("out of descriptors")
                 return
             try:
-                fd, peer = accept()
+                fd, credentials = accept(listener)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -168,21 +181,29 @@ class Admission:
                     self._pause(str(error))
                 return
             try:
-                os.set_blocking(fd, False)
                 self._epoll.register(fd, select.EPOLLIN)
             except OSError as error:
                 os.close(fd)
                 self._pause(str(error))
                 return
-            if is_tcp and _is_remote(peer):
-                client = Client(fd, is_remote=True)
+            slot = slots.get(credentials)
+            if slot is None:
+                slot = self.callers.identify(fd)
+            if credentials is _FROM_ANOTHER_MACHINE:
+                client = Client(fd, is_remote=True, slot=slot)
                 self._remote[client] = trio.current_time()
                 self._adopt(client)
             elif len(clients) < self._uncontested:
                 clients[fd] = None
-                self._plain[fd] = 0
+                self._plain[fd] = 0, slot
             else:
-                self._admit_within_share(Client(fd))
+                self._admit_within_share(Client(fd, slot=slot))
+
+    @staticmethod
+    def _accept_tcp(listener: socket.socket) -> tuple[int, bytes]:
+        fd, peer = listener._accept()  # type: ignore[attr-defined]
+        os.set_blocking(fd, False)
+        return fd, _FROM_ANOTHER_MACHINE if _is_remote(peer) else b""
 
     def _admit_within_share(self, client: Client) -> None:
         self._count_all()
@@ -206,7 +227,7 @@ class Admission:
         for fd in reversed(self._clients):  # those not counted yet are among the newest
             if len(self._counted) + len(self._remote) >= len(self._clients):
                 break
-            client = self._clients[fd] = self._clients[fd] or Client(fd)
+            client = self.client(fd)
             if not (client.is_remote or client in self._counted):
                 self._count(client, is_new=False)
 
@@ -233,4 +254,4 @@ class Admission:
 
 
 def _is_remote(peer: tuple[Any, ...]) -> bool:
-    return not (peer[0].startswith(("127.", "::ffff:127.")) or peer[0] == "::1")
+    return not is_loopback(peer[0])

@@ -48,8 +48,8 @@ class Connection:
             self.changes.append((False, request))
 
 
-class Lane(enum.Enum):
-    """Each is an epoll set. A whole side lane gets as many turns as one client in the main lane."""
+class EpollSet(enum.Enum):
+    """The other sets are members of the main one, so each has the turns of only one client."""
 
     MAIN = enum.auto()
     BULK = enum.auto()  # local clients, while they have a backlog
@@ -61,8 +61,9 @@ class Client(Connection):
     is_remote: bool = False  # on another machine
     is_surplus: bool = False  # past the limit on clients, so its requests get ENOMEM
     user: int | None = None  # None until it is looked up, which only a limit calls for
-    parked: int = 0  # answers that came when `unsent` was already full
-    lane: Lane = Lane.MAIN
+    slot: int = 0  # its caller's, in `Usage`
+    excess_answers: int = 0  # those that came when `unsent` was already full
+    epoll_set: EpollSet = EpollSet.MAIN
     events: int = select.EPOLLIN
     has_backlog: bool = False  # `unread` may hold whole requests
     is_corked: bool = False  # answers are being gathered for one write
@@ -70,13 +71,15 @@ class Client(Connection):
     is_closed: bool = False
 
     @property
-    def due_lane(self) -> Lane:
-        return Lane.REMOTE if self.is_remote else Lane.BULK if self.has_backlog else Lane.MAIN
+    def wanted_set(self) -> EpollSet:
+        if self.is_remote:
+            return EpollSet.REMOTE
+        return EpollSet.BULK if self.has_backlog else EpollSet.MAIN
 
     @property
     def is_plain(self) -> bool:
         """Whether its next read is the start of a request that may be answered at once."""
-        return self.lane is Lane.MAIN and not (
+        return self.epoll_set is EpollSet.MAIN and not (
             self.unread or self.unsent or self.has_ended or self.is_remote or self.is_surplus
         )
 

@@ -12,6 +12,7 @@ from ..resolve.requests import Answer
 from ..topology.resolver import Resolver
 from . import protocol
 from .connection import Client
+from .hits import Hits
 
 
 @attrs.define(eq=False)
@@ -20,19 +21,21 @@ class _Share:
 
     limit: int
     waiting: int = 0
-    parked: int = 0
+    excess_answers: int = 0
 
 
 class Dispatcher:
     def __init__(
         self,
         resolver: Resolver,
+        hits: Hits,
         send: Callable[[Client, bytes], None],
         node_query: protocol.NodeQuery,
     ) -> None:
         self._node_query = node_query
         self._resolver = resolver
         self._limits = resolver.context.limits
+        self._hits = hits
         self._send = send
         self._local = _Share(self._limits.requests)
         self._remote = _Share(self._limits.remote_requests)
@@ -46,7 +49,10 @@ class Dispatcher:
                 )
             elif client.is_surplus:
                 self._refuse(client, request, Status.ENOMEM)
+            elif not client.is_remote and (reply := self._hits.answer_client(request, client.slot)):
+                client.unsent.extend(reply)
             else:
+                self._hits.forget_tables()
                 self._resolve(client, request)
         except Exception:
             self._log_fault()
@@ -59,14 +65,16 @@ class Dispatcher:
         share.waiting -= 1
         reply = protocol.resolve_reply(request, answer)
         if len(client.unsent) >= self._limits.unsent_bytes:
-            client.parked += 1
-            share.parked += 1
+            client.excess_answers += 1
+            share.excess_answers += 1
         self._send(client, reply)
+        if pending.generation == self._hits.generation and not client.is_remote:
+            self._hits.learn_from_client(request, answer)
 
-    def release_parked(self, client: Client) -> None:
+    def release_excess(self, client: Client) -> None:
         """The client has read its answers, or is gone."""
-        self._share_of(client).parked -= client.parked
-        client.parked = 0
+        self._share_of(client).excess_answers -= client.excess_answers
+        client.excess_answers = 0
 
     def _resolve(self, client: Client, request: bytes) -> None:
         try:
@@ -79,7 +87,7 @@ class Dispatcher:
             self._refuse(client, request, Status.ENOMEM)
             return
         share.waiting += 1
-        pending = _Pending(self, client, request)
+        pending = _Pending(self, client, request, self._hits.generation)
         try:
             self._resolver.resolve(parsed, pending)
         except Exception:
@@ -93,7 +101,7 @@ class Dispatcher:
         if not client.waiting:
             # librdmacm asks one at a time, so half the share is kept for such clients.
             return share.waiting < share.limit
-        if share.parked >= half and len(client.waiting) >= limits.short_pipeline:
+        if share.excess_answers >= half and len(client.waiting) >= limits.short_pipeline:
             # Otherwise each connection that never reads could leave us megabytes of answers.
             return False
         return share.waiting < half and len(client.waiting) < limits.requests_per_client
@@ -114,12 +122,15 @@ class Dispatcher:
 class _Pending:
     """A request that waits for its answer. There may be 100,000, so it is not a closure."""
 
-    __slots__ = ("_dispatcher", "client", "request")
+    __slots__ = ("_dispatcher", "client", "generation", "request")
 
-    def __init__(self, dispatcher: Dispatcher, client: Client, request: bytes) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, client: Client, request: bytes, generation: int
+    ) -> None:
         self._dispatcher = dispatcher
         self.client = client
         self.request = request  # empty once it is answered
+        self.generation = generation  # of the shapes, when it was asked
 
     def __call__(self, answer: Answer) -> None:
         request, self.request = self.request, b""

@@ -10,6 +10,7 @@ from libacm.addresses import ADDRESS_SIZE, Address, AddressType
 from libacm.path import PATH_RECORD
 from libacm.wire import ENTRY, HEADER, ByteOrder, Entry, Header, Opcode, Status
 
+from ..cache.routes import DGID_FIELD, DLID_FIELD
 from ..resolve.requests import AddressRequest, Answer, PathRequest, Request
 from ..topology.endpoint import Endpoint
 from ..topology.resolver import Resolver
@@ -94,6 +95,24 @@ def _only(earlier: Address | None, entry: Entry, twice: Status, bad_type: Status
     if entry.type not in _ADDRESS_TYPES:
         raise Refused(bad_type)
     return Address.from_wire(entry.type, entry.data)
+
+
+def find_destination(request: bytes) -> slice | None:
+    """Where a request that parses has its destination. None if that is its source as well."""
+    entries = wire.entries(request)
+    if entries[0].type == wire.PATH_TYPE:
+        has_lid = any(entries[0].data[DLID_FIELD])
+        return _shifted(DLID_FIELD if has_lid else DGID_FIELD, _ENTRY_END - ADDRESS_SIZE)
+    index, entry = next(each for each in enumerate(entries) if each[1].flags & wire.DESTINATION)
+    if entry.flags & wire.SOURCE:
+        return None
+    field = Address.from_wire(entry.type, entry.data).data
+    size = ADDRESS_SIZE if entry.type == AddressType.NAME else len(field)
+    return _shifted(slice(0, size), _ENTRY_END - ADDRESS_SIZE + index * ENTRY.size)
+
+
+def _shifted(field: slice, offset: int) -> slice:
+    return slice(field.start + offset, field.stop + offset)
 
 
 def resolve_reply(request: bytes, answer: Answer) -> bytes:

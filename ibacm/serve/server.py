@@ -1,7 +1,7 @@
 """The client sockets: one task drains them all, through epoll.
 
-A trio task for each client serves a seventh of the C daemon's cache hits. Here a hit is a read,
-a dict lookup and a write, on a bare descriptor; a client gets an object only once it needs one.
+A trio task for each client serves a seventh of the C daemon's cache hits. Here the hit loop answers
+hits on bare descriptors, the kernel's too, and hands back everything else.
 """
 
 from __future__ import annotations
@@ -21,15 +21,19 @@ from libacm.wire import MAX_REQUEST
 from ..topology.resolver import Resolver
 from . import protocol
 from .accept import Admission
-from .connection import Client, Lane, as_socket
+from .connection import Client, EpollSet, as_socket
 from .dispatch import Dispatcher
 from .handover import Handover
+from .hit_loop import TAKE_EVENTS, Loop
+from .hits import Hits
 from .journal import READ_SIZE, READER, Inbox
 
-_EVENTS = 256
 # How long we keep trio waiting. Going back through its loop costs as much as ten hits, so after
 # a hit we also wait here for the next request, for the rest of this time.
 _TURN = 0.002
+
+# Is given a request that was no hit, or no bytes if some were lost, or None to read the socket.
+TakeFromKernel = Callable[["bytes | None"], None]
 
 
 class Server:
@@ -42,18 +46,25 @@ class Server:
     ) -> None:
         self._context = resolver.context
         self._linger = 0.001 if linger else 0.0
-        self._dispatcher = Dispatcher(resolver, self._send, node_query)
+        self.hits = Hits(resolver)
+        self._dispatcher = Dispatcher(resolver, self.hits, self._send, node_query)
         self._most_unsent = self._context.limits.unsent_bytes
         self._clients: dict[int, Client | None] = {}
-        # Every descriptor in the main lane is in one of these two: with its inode in the journal if
-        # the fast path may read it, and otherwise with what to do instead.
-        self._plain: dict[int, int] = {}
+        # Every descriptor in the main set is in one of these two: with its inode in the journal and
+        # its caller's slot if the hit loop may read it, and otherwise with what to do instead.
+        self._plain: dict[int, tuple[int, int]] = {}
         self._special: dict[int, Callable[[int], None]] = {}
         self._closing: list[int] = []
         self._is_draining = False
         self._turn_ends = 0.0
-        self._lanes: dict[Lane, select.epoll] = {}
-        self.admission = Admission(self._context, self._clients, self._plain, self._adopt)
+        self._epolls: dict[EpollSet, select.epoll] = {}
+        self.admission = Admission(
+            self._context, self._clients, self._plain, self._adopt, self.hits.module.accept
+        )
+        self._client = self.admission.client
+        self._events_fd = -1
+        self._kernel: socket.socket | None = None
+        self._take_from_kernel: TakeFromKernel
         self._handover: Handover | None = None
         self._inbox: Inbox
         self._scope = trio.CancelScope()
@@ -70,7 +81,7 @@ class Server:
     ) -> None:
         """Serve until cancelled or `hand_over`. With a `handover`, the clients are left open."""
         await trio.lowlevel.checkpoint_if_cancelled()  # too late for `hand_over`, so take no client
-        main = self._lanes[Lane.MAIN] = select.epoll()
+        main = self._epolls[EpollSet.MAIN] = select.epoll()
         self._handover = handover
         self._inbox = handover.journal.inbox if handover else Inbox()
         try:
@@ -82,6 +93,7 @@ class Server:
                     if handover:
                         self._take_over(handover)
                         nursery.start_soon(self._keep_handover_current, handover)
+                    nursery.start_soon(self.admission.callers.forget_processes)
                     task_status.started()
                     await self._serve(main)
         finally:
@@ -92,8 +104,16 @@ class Server:
                 else:
                     self._close(client)
             self._finish_closing()
-            for lane in self._lanes.values():
-                lane.close()
+            for epoll in self._epolls.values():
+                epoll.close()
+
+    async def serve_kernel(self, sock: socket.socket, take: TakeFromKernel) -> None:
+        """Have the running server read the kernel's socket too, until cancelled."""
+        main = self._epolls[EpollSet.MAIN]
+        if not main.closed:
+            main.register(sock, select.EPOLLIN)
+        self._kernel, self._take_from_kernel = sock, take
+        await trio.sleep_forever()
 
     def hand_over(self) -> None:
         """Stop at once. Whatever is unanswered now is left to the next process."""
@@ -112,78 +132,77 @@ class Server:
             client.unsent.extend(saved.unsent)
             client.has_backlog = bool(client.unread)
             os.set_blocking(client.fd, False)
-            self._lanes[Lane.MAIN].register(client.fd, client.events)
+            self._epolls[EpollSet.MAIN].register(client.fd, client.events)
             self._adopt(client)
         handover.journal.rewrite()
 
     async def _keep_handover_current(self, handover: Handover) -> None:
         while True:
             for client in handover.housekeep(self._all_clients):
-                self._watch(client)  # the fast path needs its inode
+                self._watch(client)  # the hit loop needs its inode
             await handover.wait_until_due()
 
     async def _serve(self, main: select.epoll) -> None:
+        hits, clock = self.hits, trio.lowlevel.current_clock().current_time
+        connections = main, self._inbox, self._plain, self._clients, self._send_rest
+        loop = hits.module.Loop(
+            hits.finder, hits.client_layouts, hits.kernel_layouts, *connections, clock
+        )
         while True:
             with trio.move_on_at(self.admission.next_housekeeping):
                 await trio.lowlevel.wait_readable(main.fileno())
             await trio.lowlevel.checkpoint_if_cancelled()
-            await self._drain()
+            await self._drain(loop)
             for client in self.admission.housekeep():
                 self._close(client)
 
-    async def _drain(self) -> None:
-        poll, readv, words, buffers = (
-            self._lanes[Lane.MAIN].poll,
-            os.readv,
-            self._inbox.words,
-            self._inbox.buffers,
-        )
-        plain, clients, monotonic = self._plain, self._clients, time.monotonic
-        self._turn_ends = turn_ends = monotonic() + _TURN
-        timeout = 0.0
+    async def _drain(self, loop: Loop) -> None:
+        """Serve for one turn. Each batch of ready descriptors is finished, for fairness."""
         self._is_draining = True
-        while events := poll(timeout, _EVENTS):
-            timeout, has_closed = 0.0, False
-            for fd, event in events:
-                if fd not in plain:
-                    self._special[fd](event)
-                    await self._yield_if_due()
-                    continue
-                words[READER] = plain[fd]
-                try:
-                    count = readv(fd, buffers)
-                except BlockingIOError:
-                    continue
-                except OSError:
-                    count = 0
-                if count or clients[fd]:
-                    self._take(self._client(fd), count)
-                    await self._yield_if_due()
-                else:  # a batch has one event for each descriptor, so this one is done with
-                    del clients[fd], plain[fd]
-                    os.close(fd)
-                    has_closed = True
-            if has_closed:
+        self._begin_turn()
+        while True:
+            connected = len(self._clients)
+            self.hits.forget_tables()
+            # Descriptors are closed only between two batches, so those that wait end the turn.
+            turn_ends = 0.0 if self._closing else self._turn_ends
+            work = loop.run(turn_ends, self._linger, self._events_fd, self._kernel)
+            if len(self._clients) < connected:
                 self.admission.resume()
-            if self._closing:
-                self._finish_closing()
-            if monotonic() > turn_ends:
+            if work is None:
                 break
+            fd, events, data = work
+            if fd == TAKE_EVENTS:
+                self._context.events.take()
+            elif self._kernel and fd == self._kernel.fileno():
+                self._take_from_kernel(data)
+            elif data is None:
+                self._special[fd](events)
+            else:
+                self._take(self._client(fd), len(data))
+            # A batch of slow requests may be long, so trio gets its turns within it too.
+            if time.monotonic() > self._turn_ends:
+                await trio.lowlevel.checkpoint()
+                self._begin_turn()
+        self.hits.forget_tables()
         self._is_draining = False
+        self._finish_closing()
 
-    async def _yield_if_due(self) -> None:
-        """A batch of slow requests may be long, so trio gets its turns within it too."""
-        if time.monotonic() > self._turn_ends:
-            await trio.lowlevel.checkpoint()
-            self._turn_ends = time.monotonic() + _TURN
+    def _begin_turn(self) -> None:
+        events = self._context.events
+        if self._events_fd < 0 and events.descriptor is not None:
+            self._events_fd = events.descriptor
+            self._epolls[EpollSet.MAIN].register(self._events_fd, select.EPOLLIN)
+            self._special[self._events_fd] = _ignore  # the loop has had them taken by then
+        events.take()  # simulated events have no descriptor
+        self._turn_ends = time.monotonic() + _TURN
 
-    # Clients that need more than the fast path.
+    def _send_rest(self, fd: int, data: bytes) -> None:
+        if fd in self._clients:
+            self._send(self._client(fd), data)
+        else:
+            self._context.log.warning("cannot reply to the kernel, which will ask the SA")
 
-    def _client(self, fd: int) -> Client:
-        client = self._clients[fd]
-        if client is None:
-            client = self._clients[fd] = Client(fd)
-        return client
+    # Clients that need more than the hit loop.
 
     def _all_clients(self) -> list[Client]:
         return [self._client(fd) for fd in self._clients]
@@ -197,9 +216,9 @@ class Server:
         if self._handover:
             self._handover.note_accepted()
 
-    def _serve_one(self, lane: select.epoll, _: int) -> None:
+    def _serve_one(self, epoll: select.epoll, _: int) -> None:
         """epoll takes those that are ready in turn."""
-        for fd, event in lane.poll(0, 1):
+        for fd, event in epoll.poll(0, 1):
             self._special[fd](event)
 
     def _watch(self, client: Client) -> None:
@@ -210,40 +229,40 @@ class Server:
             self._close(client)
             return
         is_full = len(client.unsent) >= self._most_unsent
-        if client.parked and not is_full:
-            self._dispatcher.release_parked(client)
+        if client.excess_answers and not is_full:
+            self._dispatcher.release_excess(client)
         events = 0 if client.has_ended or client.has_backlog or is_full else select.EPOLLIN
         if client.unsent or client.has_backlog:
             events |= select.EPOLLOUT
-        if client.lane is not client.due_lane:
-            self._change_lane(client, events)
+        if client.epoll_set is not client.wanted_set:
+            self._change_set(client, events)
         elif events != client.events:
-            self._lanes[client.lane].modify(client.fd, events)
+            self._epolls[client.epoll_set].modify(client.fd, events)
         client.events = events
         if client.is_plain:
-            self._plain[client.fd] = client.inode
+            self._plain[client.fd] = client.inode, client.slot
             self._special.pop(client.fd, None)
         elif client.fd not in self._special:
             self._plain.pop(client.fd, None)
             self._special[client.fd] = functools.partial(self._attend, client)
 
-    def _change_lane(self, client: Client, events: int) -> None:
+    def _change_set(self, client: Client, events: int) -> None:
         try:
-            self._open_lane(client.due_lane).register(client.fd, events)
+            self._open_set(client.wanted_set).register(client.fd, events)
         except OSError:  # out of descriptors or of watches, so it stays where it is
-            self._lanes[client.lane].modify(client.fd, events)
+            self._epolls[client.epoll_set].modify(client.fd, events)
         else:
-            self._lanes[client.lane].unregister(client.fd)
-            client.lane = client.due_lane
+            self._epolls[client.epoll_set].unregister(client.fd)
+            client.epoll_set = client.wanted_set
 
-    def _open_lane(self, name: Lane) -> select.epoll:
+    def _open_set(self, name: EpollSet) -> select.epoll:
         """On first use, because a simulation runs thousands of servers in one process."""
-        if name not in self._lanes:
-            lane = select.epoll()
-            self._lanes[Lane.MAIN].register(lane, select.EPOLLIN)
-            self._special[lane.fileno()] = functools.partial(self._serve_one, lane)
-            self._lanes[name] = lane
-        return self._lanes[name]
+        if name not in self._epolls:
+            epoll = select.epoll()
+            self._epolls[EpollSet.MAIN].register(epoll, select.EPOLLIN)
+            self._special[epoll.fileno()] = functools.partial(self._serve_one, epoll)
+            self._epolls[name] = epoll
+        return self._epolls[name]
 
     def _attend(self, client: Client, event: int) -> None:
         if event & select.EPOLLOUT:
@@ -266,7 +285,7 @@ class Server:
     def _take(self, client: Client, count: int) -> None:
         client.unread.extend(self._inbox.take(count))
         client.has_ended = not count
-        if count > MAX_REQUEST and client.lane is Lane.MAIN:
+        if count > MAX_REQUEST and client.epoll_set is EpollSet.MAIN:
             # One read can hold milliseconds of work, and a thousand clients may send it together.
             client.has_backlog = True
             self._record(client)
@@ -277,6 +296,10 @@ class Server:
 
     def _work_through(self, client: Client) -> None:
         """Handle the whole requests that have arrived, and send their answers in one write."""
+        self._context.events.take()
+        self.hits.forget_tables()
+        if client.is_closed:
+            return
         data, start = client.unread, 0
         if client.is_surplus:
             self.admission.promote(client)
@@ -337,12 +360,12 @@ class Server:
         client.is_closed = True
         client.unread.clear()
         client.unsent.clear()
-        self._dispatcher.release_parked(client)
+        self._dispatcher.release_excess(client)
         self.admission.note_closed(client)
         if self._handover and client.inode:
             self._handover.note_closed(client)
             # systemd may hold it too, and then `close` neither hangs up nor ends epoll's watch.
-            self._lanes[client.lane].unregister(fd)
+            self._epolls[client.epoll_set].unregister(fd)
             with as_socket(fd) as sock, contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
         # The batch may hold another event for it, which must not reach the number's next owner.

@@ -62,7 +62,7 @@ class Tables(NamedTuple):
     guids: array[int]
     lids: array[int]
     lid_mask: int  # gives a LID's base LID
-    has_other_routes: Container[int]  # the base LIDs whose packed rows do not tell all
+    has_other_routes: Container[bytes | int]  # the base LIDs whose packed rows do not tell all
     prefixes: tuple[bytes, bytes]  # of the GIDs that name a port in this subnet
 
     hosts: Mapping[bytes, bytes]

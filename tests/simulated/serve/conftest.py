@@ -4,6 +4,11 @@ import trio
 from tests.simulated.serve.site import open_site
 
 
+@pytest.fixture(autouse=True)
+def with_each_loop(hit_loop):
+    pass
+
+
 @pytest.fixture
 async def site(autojump_clock):
     assert trio.lowlevel.current_clock() is autojump_clock, "the test must name the clock itself"

@@ -153,12 +153,12 @@ async def test_only_a_crash_loses_a_young_connection(autojump_clock, node):
 
 
 @pytest.mark.parametrize("moment", ["hit", "write"])
-async def test_a_crash_during_a_cache_hit(autojump_clock, node, monkeypatch, moment):
+async def test_a_crash_during_a_cache_hit(autojump_clock, node, monkeypatch, hit_loop, moment):
     """After the read the request is still owed, and after the write it is not."""
     client, contents = await node.connect(), []
-    await client.ask(HOST2)
+    await client.ask(lookup("192.0.2.2", None))
     await trio.sleep(1)
-    owner, name = (protocol, "parse_resolve") if moment == "hit" else (os, "write")
+    owner, name = (node.site.host1.machine, "source_for") if moment == "hit" else (os, "write")
     real = getattr(owner, name)
 
     def spy(*arguments):
@@ -168,7 +168,10 @@ async def test_a_crash_during_a_cache_hit(autojump_clock, node, monkeypatch, mom
 
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, spy)
-        await client.ask(lookup("host2", tid=5))
+        patch.delattr(protocol, "parse_resolve")
+        assert (await client.ask(lookup("192.0.2.2", None, tid=5))).status == 0
+    if (hit_loop, moment) == ("compiled", "write"):  # it makes the system call itself
+        contents.append(content_of(node.journal.fd))
     await node.crash(contents[0])
     if moment == "hit":
         assert [(reply.tid, reply.path.dlid) for reply in await client.receive()] == [(5, 12)]
