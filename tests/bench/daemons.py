@@ -10,7 +10,7 @@ from pathlib import Path
 
 import libacm
 from tests.lab.driver import is_running
-from tests.processes import megabytes
+from tests.processes import cpu_seconds, megabytes
 
 from .load import load_command
 
@@ -20,7 +20,7 @@ _DEFAULTS = "log_level 0\n"
 _TIMEOUT = 120
 # The empty line marks the end of the lab's own start-up. SIGPIPE is ignored as under systemd,
 # or the C daemon would die of the first client that leaves before its answer.
-_LAUNCH = 'trap "" PIPE; echo; exec "$0" -P >/var/log/console.log 2>&1'
+_LAUNCH = 'trap "" PIPE; echo; exec "$@" -P >/var/log/console.log 2>&1'
 _DAEMON_CORE, _GENERATOR_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
@@ -34,16 +34,16 @@ def require(condition, complaint):
 
 
 class Daemon:
-    def __init__(self, lab, host, program):
+    def __init__(self, lab, host, *command):
         self.lab = lab
         self.host = host
         self.socket = lab.socket(host)
-        self._program = program
+        self._command = command
         self._process = None
         self._settings = None
 
     def __str__(self):
-        return f"{self._program} on {self.host}"
+        return f"{' '.join(self._command)} on {self.host}"
 
     @property
     def ip(self):
@@ -53,7 +53,7 @@ class Daemon:
         """Start afresh. Returns the seconds from exec until it resolves `until`, or itself."""
         self.stop()
         self.lab.configure(self.host, _DEFAULTS + options, addresses)
-        command = "sh", "-c", _LAUNCH, self._program
+        command = "sh", "-c", _LAUNCH, "sh", *self._command
         self._process = self.lab.popen(self.host, *command, stdout=subprocess.PIPE)
         with self._process.stdout as output:
             output.readline()
@@ -118,21 +118,28 @@ class Daemon:
         return report
 
     def measure_hits(self, clients, seconds, destinations, **options):
-        """The generator's report. Every client must be served, and every answer be a hit.
+        """The generator's report, with the daemon's `cpu` seconds for each hit.
 
-        The daemon and the generator each have a core, or the scheduler's choice would set the rate.
+        Every client must be served, and every answer be a hit. The daemon and the generator each
+        have a core, or the scheduler's choice would set the rate.
         """
-        before, pin = self._counters(), ("taskset", "--cpu-list", _GENERATOR_CORE)
+        before, pin = self.counters(), ("taskset", "--cpu-list", _GENERATOR_CORE)
         with self._pinned():
+            cpu = cpu_seconds(self._process.pid)
             generator = self.begin_load(clients, seconds, destinations, pin, to_all=True, **options)
             report = self.end_load(generator)
+            report["cpu"] = (cpu_seconds(self._process.pid) - cpu) / report["answered"]
         require(report["served_clients"] == clients, f"{self} starved clients: {report}")
         if before:
-            hits = self._counters().route_cache - before.route_cache
+            hits = self.counters().route_cache - before.route_cache
             # Each client's last request may or may not have been read.
             is_exact = 0 <= hits - report["answered"] <= clients
             require(is_exact, f"{self} counted {hits} hits: {report}")
         return report
+
+    def measure_first_use(self, destinations, **options):
+        """As `measure_hits`, for one client that asks for each destination once."""
+        return self.measure_hits(1, _TIMEOUT, destinations, once=True, **options)
 
     @contextlib.contextmanager
     def _pinned(self):
@@ -144,7 +151,7 @@ class Daemon:
         finally:
             os.sched_setaffinity(self._process.pid, cores)
 
-    def _counters(self):
+    def counters(self):
         """None over TCP, which only the host itself can reach."""
         if self.service == PORT:
             return None

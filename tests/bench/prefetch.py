@@ -4,13 +4,13 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 from random import Random
 
 from ibacm.mad.tables import path_table_query, table_reply
 from libacm import Gid, PathRecord
 from tests.lab.driver import PROJECT, gid_of, lid_of
 from tests.lab.observe import Wire
+from tests.processes import cpu_seconds
 
 from . import subnet
 from .daemons import require
@@ -23,22 +23,24 @@ _PREFETCH = "route_prefetch yes\nprefetch_spread 0\nlog_level 1\n"
 
 
 def job_start(stage):
-    """64 clients each resolve 5,000 real ports by GID: ours with its table in, C as it starts."""
+    """1 or 64 clients each resolve 5,000 real ports by GID: ours with its table in, C cold."""
     ports = stage.effort.size(5000)
     gids = [f"gid:{subnet.passive_gid(number)}" for number in range(ports)]
 
-    def measure(daemon):
+    def measure(case):
+        daemon, clients = case
         lab = daemon.lab
+        opensm = int((lab.folder / "pids/opensm").read_text().split()[0])
         lab.folder.joinpath("trace.jsonl").write_text("")
-        packets, cpu_before = Wire(lab), _opensm_seconds(lab)
+        packets, cpu_before = Wire(lab), cpu_seconds(opensm)
         if daemon is large.ours:
             lab.path(daemon.host, "log/ibacm.log").unlink(missing_ok=True)
             daemon.start(_PREFETCH)
             lab.wait_for_log(daemon.host, "fetched a table")
         else:
             daemon.start()
-        seconds = _resolve_all(daemon, orders, ports)
-        cpu = _opensm_seconds(lab) - cpu_before
+        seconds = _resolve_all(daemon, orders[:clients], ports)
+        cpu = cpu_seconds(opensm) - cpu_before
         daemon.stop()
         queries = sum(len(packets.sent(daemon.host, kind)) for kind in ("path query", "path table"))
         return queries, cpu, seconds
@@ -47,20 +49,16 @@ def job_start(stage):
         orders = [large.lab.folder / f"order-{client}" for client in range(_CLIENTS)]
         for client, file in enumerate(orders):
             file.write_text("\n".join(Random(client).sample(gids, ports)))
-        ours, c = (
-            columns(rounds, COUNT, MILLISECONDS, SECONDS)
-            for rounds in stage.fewer_rounds(3).alternate(measure, *large.both)
-        )
-    work = f"Job start, {_CLIENTS} clients and {ports:,} ports"
-    yield Line(f"{work}: SA queries", ours[0], limit(1), c[0])
-    yield Line(f"{work}: OpenSM's CPU time", ours[1], Target(at_most=0.33), c[1])
-    yield Line(f"{work}: last answer", ours[2], Target(at_most=1), c[2])
-
-
-def _opensm_seconds(lab):
-    pid = (lab.folder / "pids/opensm").read_text().split()[0]
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+        for clients, words in (_CLIENTS, f"{_CLIENTS} clients"), (1, "one client"):
+            cases = [(daemon, clients) for daemon in large.both]
+            ours, c = (
+                columns(rounds, COUNT, MILLISECONDS, SECONDS)
+                for rounds in stage.fewer_rounds(3).alternate(measure, *cases)
+            )
+            work = f"Job start, {words} and {ports:,} ports"
+            yield Line(f"{work}: SA queries", ours[0], limit(1), c[0])
+            yield Line(f"{work}: OpenSM's CPU time", ours[1], Target(at_most=0.33), c[1])
+            yield Line(f"{work}: last answer", ours[2], Target(at_most=1), c[2])
 
 
 def _resolve_all(daemon, orders, count):

@@ -6,7 +6,7 @@ import time
 import libacm
 from tests.lab.driver import OUR_ACME
 
-from . import subnet
+from . import programs, subnet
 from .daemons import require
 from .figures import COUNT, MEGABYTES, RATE, SECONDS, Figure, Growth, Line, Target, limit
 from .stage import columns, open_stage
@@ -15,12 +15,6 @@ _IDLE_SECONDS = 10
 _FORMS = subnet.name, subnet.ip
 # The least that a daemon on trio could do with the preload files.
 _BASELINE = "import sys, trio\nfor file in sys.argv[1:]: open(file).read().split()"
-
-
-def _start_preloaded(stage, daemon, ports):
-    """Returns the seconds until it answers for the hosts file's last line."""
-    options = subnet.preload_options(stage.lab, daemon.host, ports, _FORMS)
-    return daemon.start(options, until=subnet.ip(ports - 1))
 
 
 def _above_idle(daemon, *figures):
@@ -37,7 +31,7 @@ def preloaded(stage):
     def measure(count):
         if count is None:
             return stage.timed(ours.host, sys.executable, "-c", _BASELINE, *files)[:2]
-        return _start_preloaded(stage, ours, count), ours.memory()
+        return stage.start_large(ours, count), ours.memory()
 
     whole, baseline, tenth = (
         columns(rounds, SECONDS, MEGABYTES)
@@ -59,25 +53,27 @@ def in_use(stage):
     def measure(case):
         daemon, count = case
         names = [subnet.name(number) for number in range(count)]
-        _start_preloaded(stage, daemon, count)
-        daemon.ask_once(64, names, source=daemon.host)  # which fills our reply cache
-        report = daemon.measure_hits(64, 2 * stage.effort.seconds, names, source=daemon.host)
+        stage.start_large(daemon, count)
+        daemon.ask_once(64, names, source=daemon.host)
+        report = daemon.measure_hits(64, stage.effort.seconds, names, source=daemon.host)
         return report["per_second"], daemon.memory()
 
-    cases = (stage.ours, most), (stage.ours, few), (stage.c, most)
-    large, small, c = (
-        columns(rounds, RATE, MEGABYTES)
-        for rounds in stage.fewer_rounds(3).alternate(measure, *cases)
-    )
+    with stage.beside(programs.PYTHON_LOOP) as (python,):
+        cases = (stage.ours, most), (stage.ours, few), (python, most), (stage.c, most)
+        large, small, in_python, c = (
+            columns(rounds, RATE, MEGABYTES)
+            for rounds in stage.fewer_rounds(3).alternate(measure, *cases)
+        )
     work = f"{most:,} ports, every name in use"
-    yield Line(f"{work}: memory", large[1], limit(120), c[1])
+    yield Line(f"{work}: memory", large[1], limit(65), c[1])
+    yield Line(f"{work}: memory, Python loop", in_python[1], limit(65), c[1])
     yield Line(f"{work}: hits", large[0], Target(0.7), small[0], f"with {few:,}")
 
 
 def listing(stage):
     """`acme cache list` of those 48,000 ports."""
     ports = stage.effort.size(48_000)
-    _start_preloaded(stage, stage.ours, ports)
+    stage.start_large(stage.ours, ports)
     for flags in [], ["--json"]:
         _, memory, output = stage.timed(stage.ours.host, OUR_ACME, "cache", "list", *flags)
         command = " ".join(["acme cache list", *flags])
@@ -142,13 +138,18 @@ def routes(stage):
 def idle(stage):
     """Memory and wake-ups with nothing to do."""
     seconds = _IDLE_SECONDS / stage.effort.shrink
-    for daemon in stage.both:
-        daemon.start()
-    time.sleep(seconds / 2)  # for joins and announcements
-    before = [daemon.context_switches() for daemon in stage.both]
-    time.sleep(seconds)
-    after = [daemon.context_switches() for daemon in stage.both]
-    ours, c = (Figure([daemon.memory()], MEGABYTES) for daemon in stage.both)
-    yield Line("Idle: memory", ours, limit(38), c)
-    ours, c = (Figure([end - start], COUNT) for start, end in zip(before, after))
+    with stage.beside(programs.PYTHON_LOOP, programs.released()) as others:
+        daemons = *stage.both, *others
+        for daemon in daemons:
+            daemon.start()
+        time.sleep(seconds / 2)  # for joins and announcements
+        before = [daemon.context_switches() for daemon in daemons]
+        time.sleep(seconds)
+        after = [daemon.context_switches() for daemon in daemons]
+        ours, c, python, released = (Figure([daemon.memory()], MEGABYTES) for daemon in daemons)
+    yield Line("Idle: memory", ours, Target(at_most=1), released, "0.2.0")
+    yield Line("Idle: memory, Python loop", python, Target(at_most=1), released, "0.2.0")
+    yield Line("Idle: memory beside C", ours, limit(38), c)
+    ours, c, python, _ = (Figure([end - start], COUNT) for start, end in zip(before, after))
     yield Line(f"Idle: wake-ups in {seconds:g} s", ours, limit(0), c)
+    yield Line(f"Idle: wake-ups in {seconds:g} s, Python loop", python, limit(0), c)

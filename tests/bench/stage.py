@@ -8,9 +8,10 @@ from pathlib import Path
 
 import attrs
 
-from tests.lab.driver import C_IBACM, OUR_IBACM, Lab
+from etc import build_hit_loop
+from tests.lab.driver import C_IBACM, Lab
 
-from . import subnet
+from . import programs, subnet
 from .daemons import Daemon
 from .figures import Figure
 
@@ -27,7 +28,7 @@ class Effort:
         return max(1, full // self.shrink)
 
 
-FULL = Effort(rounds=9, seconds=0.5, shrink=1)
+FULL = Effort(rounds=7, seconds=0.5, shrink=1)
 QUICK = Effort(rounds=1, seconds=0.05, shrink=100)
 
 
@@ -35,13 +36,24 @@ QUICK = Effort(rounds=1, seconds=0.05, shrink=100)
 class Stage:
     lab: Lab
     effort: Effort
-    ours: Daemon
+    ours: Daemon  # with the compiled loop
     c: Daemon
     peer: Daemon  # answers the address requests of both
 
     @property
     def both(self):
         return self.ours, self.c
+
+    @contextlib.contextmanager
+    def beside(self, *commands):
+        """One or two more daemons, which the other rows must not have running."""
+        hosts = "host4", "host5"
+        daemons = [Daemon(self.lab, host, *command) for host, command in zip(hosts, commands)]
+        try:
+            yield daemons
+        finally:
+            for daemon in daemons:
+                daemon.stop()
 
     def with_rounds(self, rounds):
         return attrs.evolve(self, effort=attrs.evolve(self.effort, rounds=rounds))
@@ -67,6 +79,14 @@ class Stage:
         options += subnet.preload_options(self.lab, daemon.host, count, (subnet.name, subnet.ip))
         daemon.keep(options, until=subnet.name(count - 1))
 
+    def start_large(self, daemon, ports):
+        """Start it with so many ports, each with a route, a name and an IP address.
+
+        Returns the seconds until it answers for the hosts file's last line.
+        """
+        options = subnet.preload_options(self.lab, daemon.host, ports, (subnet.name, subnet.ip))
+        return daemon.start(options, until=subnet.ip(ports - 1))
+
     def destinations(self, form=subnet.name):
         """The preloaded ones."""
         return [form(number) for number in range(self.effort.size(1000))]
@@ -79,15 +99,20 @@ class Stage:
 
 
 @contextlib.contextmanager
-def open_stage(effort, hosts=3, passive=0):
-    options = "--hosts", str(hosts), "--passive", str(passive)
+def open_stage(effort, passive=0):
+    build_hit_loop.update()
+    options = "--hosts", "5", "--passive", str(passive)
     with Lab(*options) as lab, contextlib.ExitStack() as cleanup:
         make = functools.partial(Daemon, lab)
-        daemons = make("host1", OUR_IBACM), make("host2", C_IBACM), make("host3", C_IBACM)
+        daemons = (
+            make("host1", *programs.COMPILED_LOOP),
+            make("host2", C_IBACM),
+            make("host3", C_IBACM),
+        )
         for daemon in daemons:
             cleanup.callback(daemon.stop)
-        for daemon in daemons[:2]:
-            lab.run(daemon.host, "ip", "route", "add", subnet.NETWORK, "dev", "ib0")
+        for host in "host1", "host2", "host4":
+            lab.run(host, "ip", "route", "add", subnet.NETWORK, "dev", "ib0")
         yield Stage(lab, effort, *daemons)
 
 

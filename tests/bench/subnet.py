@@ -41,14 +41,18 @@ def files_in(options):
 
 
 def route_options(lab, host, count, all_blocks=False):
-    """Write a route file of `count` other ports, with the host's block last.
+    file = lab.path(host, f"etc/routes-{count}-{all_blocks}.data")
+    return write_routes(file, gid_of(host), lid_of(host), count, all_blocks)
+
+
+def write_routes(file, own_gid, own_lid, count, all_blocks=False):
+    """Write a route file of `count` other ports, with our own block last. Returns its options.
 
     The others' blocks are only headers unless `all_blocks`: 48,000 of them would be 58 GB.
     """
-    file = lab.path(host, f"etc/routes-{count}-{all_blocks}.data")
     if not file.exists():
         ports = [(_FIRST_GUID + number, lid(number)) for number in range(count)]
-        own = int.from_bytes(Gid(gid_of(host)).packed[8:], "big"), lid_of(host)
+        own = int.from_bytes(Gid(own_gid).packed[8:], "big"), own_lid
         rows = "".join(f"0x{each:04X} : 0  : 4   : 3   \n" for _, each in [own, *ports])
         with file.open("w") as routes:
             for port in *ports, own:

@@ -25,7 +25,8 @@ def stage():
         yield opened
 
 
-@pytest.mark.parametrize("name", ROWS)
+# The kernel's row would boot the guest once more, and tests/guest has those requests.
+@pytest.mark.parametrize("name", [name for name in ROWS if name != "kernel"])
 def test_a_row_gets_only_successes_and_gives_figures(stage, name):
     results = [each for each in ROWS[name](stage) if not isinstance(each, Curve)]
     assert results[0].ours.median > 0
