@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import select
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 Handler = Callable[[], None]
 
@@ -29,16 +29,16 @@ class Events:
         return self._poll.fileno() if self._poll else None
 
     @contextlib.contextmanager
-    def watch(self, descriptor: int | None, handler: Handler) -> Iterator[None]:
+    def watch(self, descriptors: Sequence[int], handler: Handler) -> Iterator[None]:
         """`handler` reads what is waiting and acts on it, without blocking.
 
-        A simulated source has no descriptor, so its handler is called by every `take`.
+        A simulated source has no descriptors, so its handler is called by every `take`.
         """
         with contextlib.ExitStack() as undo:
-            if descriptor is None:
+            if not descriptors:
                 self._simulated.append(handler)
                 undo.callback(self._simulated.remove, handler)
-            else:
+            for descriptor in descriptors:
                 self._poll = self._poll or select.epoll()
                 self._poll.register(descriptor, select.EPOLLIN)
                 undo.callback(self._poll.unregister, descriptor)

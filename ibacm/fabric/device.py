@@ -9,7 +9,7 @@ import trio
 
 from libacm.addresses import Gid
 
-from .interface import Channel, FabricError, PortState
+from .interface import Channel, FabricError, PortState, QueuePair
 from .rates import rate_code
 from .sysfs import Sysfs
 from .umad import MadChannel
@@ -64,7 +64,7 @@ class LinuxDevice(abc.ABC):
         """By index. Entries that are not in use may be left out."""
 
     @abc.abstractmethod
-    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel: ...
+    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> QueuePair: ...
 
     @abc.abstractmethod
     def _close_context(self, context: Any) -> None: ...
@@ -102,20 +102,29 @@ class LinuxDevice(abc.ABC):
         gids = {index: gid for index, gid in self._query_gids(port).items() if any(gid.packed[8:])}
         return tuple(gids[index] for index in sorted(gids)) if 0 in gids else ()
 
-    async def wait_event(self) -> frozenset[int]:
+    @property
+    def event_descriptors(self) -> tuple[int]:
+        return (self._native.event_fd,)
+
+    def take_events(self) -> frozenset[int]:
+        self._check_usable()
         ports: set[int] = set()
-        while not ports:
-            self._check_usable()
-            await trio.lowlevel.wait_readable(self._native.event_fd)
-            try:
-                while event := self._native.take_event():
-                    self._failed |= event.type == _DEVICE_FATAL
-                    if event.type in _PORT_EVENTS:
-                        ports.add(event.port)
-            except OSError:
-                self._failed = True
+        try:
+            while event := self._native.take_event():
+                self._failed |= event.type == _DEVICE_FATAL
+                if event.type in _PORT_EVENTS:
+                    ports.add(event.port)
+        except OSError:
+            self._failed = True
         self._check_usable()
         return frozenset(ports)
+
+    async def wait_event(self) -> frozenset[int]:
+        while True:
+            self._check_usable()
+            await trio.lowlevel.wait_readable(self._native.event_fd)
+            if ports := self.take_events():
+                return ports
 
     def open_mad_channel(
         self, port: int, pkey_index: int, timeout: float, *, rmpp: bool = False

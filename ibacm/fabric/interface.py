@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 import attrs
@@ -118,6 +118,15 @@ class Channel(Protocol):
         """Free everything, groups included. Never fails. No task may still be using it."""
 
 
+class QueuePair(Channel, Protocol):
+    @property
+    def descriptors(self) -> Sequence[int]:
+        """Readable once a datagram has come for a task that waits in `receive`."""
+
+    def take_arrived(self) -> list[Datagram]:
+        """Some of what `receive` would return next. Never waits, and leaves errors to `receive`."""
+
+
 class MadAgent(Channel, Protocol):
     """A channel through the kernel's MAD layer."""
 
@@ -134,13 +143,20 @@ class Device(Protocol):
     def read_port(self, port: int) -> PortState | None:
         """None if the port is not InfiniBand. Ports count from 1."""
 
-    async def wait_event(self) -> frozenset[int]:
-        """Wait for port events, take all that are pending, and name the ports they may concern.
+    @property
+    def event_descriptors(self) -> Sequence[int]:
+        """Readable while an event waits to be taken."""
+
+    def take_events(self) -> frozenset[int]:
+        """Take all pending port events, and name the ports they may concern. Never waits.
 
         Raises `FabricError` once the device has gone.
         """
 
-    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel:
+    async def wait_event(self) -> frozenset[int]:
+        """Like `take_events`, but waits until there is one."""
+
+    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> QueuePair:
         """A UD queue pair. Raises `NotPermitted` without CAP_NET_RAW."""
 
     def open_mad_channel(

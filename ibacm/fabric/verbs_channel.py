@@ -35,6 +35,7 @@ _LENGTH_ERROR = 1
 
 _SEND_ATTEMPTS = 3
 _MOST_FAILED_RESTARTS = 8
+_MOST_BATCHES_TAKEN = 4  # ahead of a request, so that a flood from peers cannot hold it up
 _MOST_IN_A_ROW = 8  # receives, before other tasks get their turn
 
 
@@ -137,6 +138,26 @@ class VerbsChannel:
                 if not taken:
                     await self._receives.completions.wait()
         return arrived.popleft()
+
+    @property
+    def descriptors(self) -> tuple[int]:
+        return (self._receives.completions.fd,)
+
+    def take_arrived(self) -> list[Datagram]:
+        arrived, completions = self._receives.arrived, self._receives.completions
+        try:
+            with explained("receive"):
+                completions.take_event()
+                self._check_usable()
+                for _ in range(_MOST_BATCHES_TAKEN):
+                    if not self._collect_receives():
+                        break
+                else:
+                    completions.interrupt()  # `receive` goes on with the rest
+        except FabricError as error:
+            self._failure = str(error)
+            completions.interrupt()
+        return [arrived.popleft() for _ in range(len(arrived))]
 
     def _collect_receives(self) -> int:
         found = self._receives.collect()

@@ -43,8 +43,8 @@ class Completions:
     ) -> None:
         self._channel = CompChannel(context)
         owner.callback(release, self._channel)
-        self._fd = native.completion_fd(self._channel)
-        os.set_blocking(self._fd, False)
+        self.fd = native.completion_fd(self._channel)
+        os.set_blocking(self.fd, False)
         self.cq = CQ(context, depth, None, self._channel)
         owner.callback(release, self.cq)
         self._armed = self._has_sleeper = self._is_interrupted = False
@@ -66,13 +66,16 @@ class Completions:
         """Sleep until it is worth polling again. For one task at a time."""
         self._has_sleeper, self._is_interrupted = True, False
         try:
-            await trio.lowlevel.wait_readable(self._fd)
+            await trio.lowlevel.wait_readable(self.fd)
         except trio.ClosedResourceError:
             return
         finally:
             self._has_sleeper = False
-        if self._is_interrupted:  # after the event came, and perhaps by closing the queue
-            return
+        if not self._is_interrupted:  # after the event came, and perhaps by closing the queue
+            self.take_event()
+
+    def take_event(self) -> None:
+        """Make `fd` unreadable again. No more events come until `poll` has found nothing."""
         try:
             self._channel.get_cq_event(self.cq)
         except PyverbsRDMAError as error:
@@ -86,7 +89,7 @@ class Completions:
         """A cancel scope would be plainer, but would cost something at every `wait`."""
         if self._has_sleeper and not self._is_interrupted:
             self._is_interrupted = True
-            trio.lowlevel.notify_closing(self._fd)
+            trio.lowlevel.notify_closing(self.fd)
 
 
 class ReceiveQueue:

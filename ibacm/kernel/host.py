@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
+import select
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
-from ibacm.base.host import Host, InterfaceAddress
+import trio
+
+from ibacm.base.host import Host, InterfaceAddress, NetworkChange
 from libacm.addresses import Address, Gid
 
 from . import ipoib, netlink, rtnetlink, uevents
 from .changes import Changes
+from .neighbour_table import NeighbourTable
 from .neighbours import Neighbours
 from .nldev import NOTIFY_GROUP
 
@@ -21,14 +26,22 @@ _ANY_PORT = 9
 class _LinuxHost:
     def __init__(self, log: logging.Logger, cleanup: contextlib.ExitStack) -> None:
         self._log = log
-        self._network = cleanup.enter_context(contextlib.closing(Changes()))
-        self._network.add(netlink.open_socket(netlink.ROUTE, *rtnetlink.CHANGE_GROUPS))
+        self._routing = cleanup.enter_context(
+            netlink.open_socket(netlink.ROUTE, *rtnetlink.CHANGE_GROUPS)
+        )
         self._devices = cleanup.enter_context(contextlib.closing(Changes()))
         self._follow_devices()
         requests = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._tables = rtnetlink.Tables(netlink.Requester(requests))
         events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._neighbours = Neighbours(self._tables, events)
+        table_events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
+        self._neighbour_table = NeighbourTable(self._tables, table_events, log)
+        self._follows_neighbours = False
+        self.network_descriptors = self._routing.fileno(), table_events.fileno()
+        self._network = cleanup.enter_context(select.epoll())
+        for descriptor in self.network_descriptors:
+            self._network.register(descriptor, select.EPOLLIN)
         self._known: list[tuple[ipoib.Interface, Address]] = []
         self._known_is_current = False
 
@@ -62,6 +75,11 @@ class _LinuxHost:
         self._known = [(found, ip) for index, ip in addresses if (found := interfaces[index])]
         self._known_is_current = True
 
+    def _interfaces(self) -> set[ipoib.Interface]:
+        if not self._known_is_current:
+            self._read_interfaces()
+        return {interface for interface, _ in self._known}
+
     def source_for(self, destination: Address) -> Address | None:
         if not destination.is_ip:
             return None
@@ -81,9 +99,7 @@ class _LinuxHost:
         return Address(destination.type, socket.inet_pton(family, source))
 
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
-        if not self._known_is_current:
-            self._read_interfaces()
-        indexes = {each.index for each, _ in self._known if each.is_on(port_gid, pkey)}
+        indexes = {each.index for each in self._interfaces() if each.is_on(port_gid, pkey)}
         try:
             for index in sorted(indexes):
                 if ip.is_ip and self._tables.is_on_link(index, ip):
@@ -92,9 +108,31 @@ class _LinuxHost:
             self._log.info("cannot look for %s in the neighbour table: %s", ip, error)
         return None
 
-    async def wait_network_change(self) -> None:
-        await self._network.wait()
-        self._known_is_current = False
+    def follow_neighbours(self) -> None:
+        self._follows_neighbours = True
+        self._neighbour_table.follow(self._interfaces())
+
+    def known_neighbours(self, port_gid: Gid, pkey: int) -> Mapping[Address, Gid]:
+        entries = self._neighbour_table.entries
+        ours = [interface for interface in entries if interface.is_on(port_gid, pkey)]
+        # In the order in which `find_neighbour` tries them.
+        ours.sort(key=lambda interface: interface.index)
+        return collections.ChainMap(*(entries[interface] for interface in ours))
+
+    def take_network_change(self) -> NetworkChange:
+        batch = netlink.pending(self._routing)
+        routing = batch.overrun or bool(batch.datagrams)
+        if routing:
+            self._known_is_current = False
+            if self._follows_neighbours:
+                self.follow_neighbours()
+        return NetworkChange(routing, self._neighbour_table.take_changes())
+
+    async def wait_network_change(self) -> NetworkChange:
+        while True:
+            await trio.lowlevel.wait_readable(self._network)
+            if change := self.take_network_change():
+                return change
 
     async def wait_device_change(self) -> None:
         await self._devices.wait()

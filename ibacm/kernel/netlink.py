@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import socket
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 from construct import Int16un, Int32un, Padding
@@ -20,7 +22,8 @@ ERROR, DONE = 2, 3
 REQUEST, ACK, DUMP_INTERRUPTED, DUMP, CREATE = 0x1, 0x4, 0x10, 0x300, 0x400
 
 _SOL_NETLINK, _ADD_MEMBERSHIP, _DROP_MEMBERSHIP = 270, 1, 2
-_SO_RCVBUFFORCE = 33
+_SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
+_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06  # classic BPF
 _TYPE_MASK = 0x3FFF  # the bits above say "nested" and "network order"
 _MAX_DATAGRAM = 65536
 _BATCH = 64  # datagrams read in one go, so that a flood starves nobody
@@ -136,6 +139,17 @@ def make_room(sock: socket.socket, size: int) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
     with contextlib.suppress(PermissionError):
         sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
+
+
+def pass_only(sock: socket.socket, offset: int, values: Iterable[int]) -> None:
+    """Have the kernel drop each message unless its body has one of these u32s at `offset`."""
+    program = [(_LOAD_WORD, 0, 0, _HEADER.size + offset)]
+    for value in values:  # BPF loads in network order
+        program += [(_JUMP_IF_EQUAL, 0, 1, socket.htonl(value)), (_RETURN, 0, 0, _MAX_DATAGRAM)]
+    program.append((_RETURN, 0, 0, 0))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    reference = struct.pack("HP", len(program), ctypes.addressof(code))
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
 
 
 def send(sock: socket.socket, message: Message) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import errno
-from socket import AF_INET, AF_INET6
+from socket import AF_INET, AF_INET6, AF_UNSPEC
 
 import attrs
 from construct import Int8ub, Int16un, Int32un, Padding
@@ -15,6 +15,8 @@ from libacm.layout import Layout
 from . import netlink
 
 NEIGHBOUR_GROUP = 3
+DELETE_NEIGHBOUR = 29
+NEIGHBOUR_INDEX_AT = 4  # where a neighbour message has its interface's index
 # Links; IPv4 addresses, routes and rules; the same for IPv6; next hops.
 CHANGE_GROUPS = (1, 5, 7, 8, 9, 11, 19, 32)
 
@@ -176,11 +178,14 @@ class Tables:
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:
                 raise
-            # Before Linux 5.0 there is only the whole table.
-            header = _NEIGHBOUR.encode(_NeighbourHeader(family_of(ip), 0))
-            bodies = self._kernel.dump(_GET_NEIGHBOUR, header)
-        entries = filter(None, map(parse_neighbour, bodies))
+            entries = self.neighbours(family_of(ip))  # before Linux 5.0 there is only the dump
+        else:
+            entries = list(filter(None, map(parse_neighbour, bodies)))
         return next((each for each in entries if (each.index, each.ip) == (index, ip)), None)
+
+    def neighbours(self, family: int = AF_UNSPEC) -> list[Neighbour]:
+        bodies = self._kernel.dump(_GET_NEIGHBOUR, _NEIGHBOUR.encode(_NeighbourHeader(family, 0)))
+        return list(filter(None, map(parse_neighbour, bodies)))
 
     def solicit(self, index: int, ip: Address) -> None:
         """Have the kernel ask the whole link, as if it had a packet to send."""

@@ -94,6 +94,8 @@ class SimulatedFabric:
 
 
 class SimulatedDevice:
+    event_descriptors = ()
+
     def __init__(self, fabric: SimulatedFabric, adapter: Adapter) -> None:
         self._fabric = fabric
         self._adapter = adapter
@@ -123,6 +125,9 @@ class SimulatedDevice:
         await trio.lowlevel.checkpoint()
         while not (self._pending or self._has_failed):
             await self._waiter.park()
+        return self.take_events()
+
+    def take_events(self) -> frozenset[int]:
         if self._has_failed:
             raise FabricError("the device has failed")
         ports, self._pending = frozenset(self._pending), set()
@@ -150,6 +155,8 @@ class SimulatedDevice:
 
 
 class SimulatedChannel:
+    descriptors = ()
+
     def __init__(self, port: SimulatedPort, pkey_index: int, depth: int) -> None:
         if pkey_index >= len(port.state.pkeys):
             raise FabricError(f"there is no P_Key index {pkey_index}")
@@ -198,6 +205,13 @@ class SimulatedChannel:
         if isinstance(arrival, FabricError):
             raise arrival
         return arrival
+
+    def take_arrived(self) -> list[Datagram]:
+        arrived = []
+        while self._inbox and isinstance(first := self._inbox[0], Datagram):
+            arrived.append(first)
+            self._inbox.popleft()
+        return arrived
 
     def attach(self, mgid: Gid, mlid: int) -> None:
         self.groups.add((mgid, mlid))
