@@ -14,7 +14,7 @@ from typing import Any
 from libacm.addresses import Gid
 
 from .device import LinuxDevice
-from .interface import Channel, FabricError
+from .interface import FabricError, QueuePair
 from .verbs_native import Libibverbs, NativeContext
 
 
@@ -77,7 +77,7 @@ class UmadDevice(LinuxDevice):
             code = result if result > 0 else ctypes.get_errno()
             raise FabricError(f"cannot {action}: {os.strerror(code)}")
 
-    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel:
+    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> QueuePair:
         raise FabricError("a daemon that started with `addr_prot none` has no queue pairs")
 
     def _close_context(self, context: Any) -> None:

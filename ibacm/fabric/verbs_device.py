@@ -12,7 +12,7 @@ from pyverbs.pyverbs_error import PyverbsError
 from libacm.addresses import Gid
 
 from .device import LinuxDevice
-from .interface import Channel
+from .interface import QueuePair
 from .verbs_channel import VerbsChannel
 from .verbs_errors import explained
 from .verbs_native import Libibverbs, NativeContext, context_address
@@ -41,7 +41,7 @@ class VerbsDevice(LinuxDevice):
             entries = self._context.query_gid_table(_MOST_GIDS)
         return {each.gid_index: Gid(each.gid_str()) for each in entries if each.port_num == port}
 
-    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> Channel:
+    def open_channel(self, port: int, pkey_index: int, recv_depth: int) -> QueuePair:
         self._check_usable()
         depth = max(1, min(recv_depth, self._deepest_queue))
         return self._keep(VerbsChannel(self._context, self._native, port, pkey_index, depth))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Union
+
 import attrs
 from construct import Bytes, Int8ub, Int32un, Padding
 
@@ -62,6 +64,9 @@ class IpQuery:
     ip: Address
 
 
+Query = Union[PathQuery, IpQuery]
+
+
 def _values(data: bytes, sizes: dict[int, int]) -> dict[int, bytes]:
     values = {}
     for flagged, value in netlink.attributes(data):
@@ -108,6 +113,15 @@ def parse_ip_resolve(body: bytes) -> IpQuery:
     ((kind, data),) = values.items()
     ip = Address(AddressType.IPV4 if kind == _IPV4 else AddressType.IPV6, data)
     return IpQuery(netlink.unsigned(body[:_INDEX_SIZE]), ip)
+
+
+def parse_request(request: netlink.Message) -> Query:
+    """Raises ValueError unless all that is asked is understood."""
+    if request.type == RESOLVE:
+        return parse_resolve(request.body)
+    if request.type == IP_RESOLVE:
+        return parse_ip_resolve(request.body)
+    raise ValueError(f"type {request.type:#x} is unknown")
 
 
 def failure(request: netlink.Message) -> netlink.Message:

@@ -36,13 +36,12 @@ class NeighbourTable:
 
     def take_changes(self) -> frozenset[Address]:
         """The addresses whose entries have come, gone or changed GID since the last call."""
-        while (batch := netlink.pending(self._events)).datagrams or batch.overrun:
-            self._is_behind |= batch.overrun
-            for datagram in batch.datagrams:
-                for message in netlink.messages(datagram):
-                    if entry := rtnetlink.parse_neighbour(message.body):
-                        self._take(entry, is_deleted=message.type == rtnetlink.DELETE_NEIGHBOUR)
-        if self._is_behind:
+        batch = netlink.drain(self._events)
+        for datagram in batch.datagrams:
+            for message in netlink.messages(datagram):
+                if entry := rtnetlink.parse_neighbour(message.body):
+                    self._take(entry, is_deleted=message.type == rtnetlink.DELETE_NEIGHBOUR)
+        if batch.overrun or self._is_behind:
             self._read_all(set(self.entries))
         changed, self._changed = frozenset(self._changed), set()
         return changed

@@ -184,6 +184,15 @@ def pending(sock: socket.socket) -> Batch:
     return Batch(datagrams, overrun)
 
 
+def drain(sock: socket.socket) -> Batch:
+    """All that the kernel has sent."""
+    datagrams, overrun = [], False
+    while (batch := pending(sock)).datagrams or batch.overrun:
+        datagrams += batch.datagrams
+        overrun |= batch.overrun
+    return Batch(datagrams, overrun)
+
+
 class Requester:
     """Asks the kernel, which answers within our own system calls: there is never a wait."""
 

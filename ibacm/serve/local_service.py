@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import logging
 import socket
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import trio
 
+from ibacm.base.context import Context
 from ibacm.base.host import Host
 from ibacm.cache.policy import Caller
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest, Resolves
@@ -54,27 +57,36 @@ def open_socket(log: logging.Logger) -> socket.socket | None:
         return None
 
 
+def _join(sock: socket.socket, log: logging.Logger) -> bool:
+    try:
+        _check_that_replies_count()
+        netlink.make_room(sock, _BUFFER)
+        netlink.set_membership(sock, ls_messages.GROUP, True)
+    except OSError as error:
+        _say_why_not(error, log)
+        return False
+    return True
+
+
 async def serve_kernel(
     sock: socket.socket,
     resolver: Resolves,
-    host: Host,
-    log: logging.Logger,
+    context: Context,
     waiting: dict[Hashable, bytes] | None = None,
 ) -> None:
     """Run until cancelled. The socket may be systemd's, whose rights are not ours.
 
     `waiting` has the requests that an earlier process left, and from then on ours.
     """
-    try:
-        _check_that_replies_count()
-        netlink.set_membership(sock, ls_messages.GROUP, True)
-    except OSError as error:
-        _say_why_not(error, log)
-        netlink.set_membership(sock, ls_messages.GROUP, False)
-        await trio.sleep_forever()
+    log, events = context.log, context.events
     sock.setblocking(False)
-    netlink.make_room(sock, _BUFFER)
-    service = LocalService(lambda reply: netlink.send(sock, reply), resolver, host, log, waiting)
+    service = LocalService(functools.partial(netlink.send, sock), resolver, context.host, log, waiting)
+    if not (context.options.kernel_requests and _join(sock, log)):
+        # The kernel waits for any member of the group, and systemd may keep this socket open.
+        netlink.set_membership(sock, ls_messages.GROUP, False)
+        service.decline_all(netlink.drain(sock).datagrams)
+        await trio.sleep_forever()
+    events.take()
     for key in list(waiting or ()):
         service.handle(service.waiting.pop(key))
     while True:
@@ -83,6 +95,7 @@ async def serve_kernel(
         batch = netlink.pending(sock)
         if batch.overrun:
             log.warning("some of the kernel's path requests were lost; it asks the SA for those")
+        events.take()  # IPoIB asks because of a port event, and keeps the path that it gets
         for datagram in batch.datagrams:
             service.handle(datagram)
 
@@ -112,45 +125,47 @@ class LocalService:
                 self.waiting[message.type, message.sequence] = bytes(message)
                 try:
                     self._start(message)
-                except (OSError, ValueError) as error:
-                    self._log.info("refused a request from the kernel: %s", error)
-                    self._reply(ls_messages.failure(message))
+                except Exception:
+                    self._decline_after_fault(message)
+
+    def decline_all(self, datagrams: Iterable[bytes]) -> None:
+        """Send those that wait, and these too, to the SA now and not after their time-out."""
+        for datagram in [*self.waiting.values(), *datagrams]:
+            for message in netlink.messages(datagram):
+                if message.type >> 10 == ls_messages.CLIENT:
+                    with contextlib.suppress(OSError):
+                        self._send(ls_messages.failure(message))
+        self.waiting.clear()
 
     def _start(self, request: Message) -> None:
-        if request.type == ls_messages.RESOLVE:
-            self._resolve_path(request, ls_messages.parse_resolve(request.body))
-        elif request.type == ls_messages.IP_RESOLVE:
-            self._resolve_ip(request, ls_messages.parse_ip_resolve(request.body))
-        else:
-            raise ValueError(f"type {request.type:#x} is unknown")
-
-    def _resolve_path(self, request: Message, query: ls_messages.PathQuery) -> None:
-        reversible = query.path.reversible
-
-        def answered(answer: Answer) -> None:
-            path = _path_in(answer)
-            if path is None or (reversible and not path.reversible):
-                self._reply(ls_messages.failure(request))
-            else:
-                self._reply(ls_messages.path_reply(request, answer.path, reversible))
-
-        port = query.device, query.port
-        self._resolver.resolve(
-            PathRequest(query.path, device_port=port, caller=Caller.KERNEL), answered
-        )
-
-    def _resolve_ip(self, request: Message, query: ls_messages.IpQuery) -> None:
-        def answered(answer: Answer) -> None:
-            if path := _path_in(answer):
-                self._reply(ls_messages.gid_reply(request, path.dgid))
-            else:
-                self._reply(ls_messages.failure(request))
-
-        if source := self._source(query):
+        try:
+            query = ls_messages.parse_request(request)
+            source = self._source(query) if isinstance(query, ls_messages.IpQuery) else None
+        except (OSError, ValueError) as error:
+            self._log.info("refused a request from the kernel: %s", error)
+            self._reply(ls_messages.failure(request))
+            return
+        answered = functools.partial(self._answer, request, query)
+        if isinstance(query, ls_messages.PathQuery):
+            port = query.device, query.port
+            asked = PathRequest(query.path, device_port=port, caller=Caller.KERNEL)
+            self._resolver.resolve(asked, answered)
+        elif source:
             self._resolver.resolve(AddressRequest(query.ip, source, caller=Caller.KERNEL), answered)
         else:
             self._resolver.count_refusal(Status.ESRCADDR)
             answered(Answer(Status.ESRCADDR))
+
+    def _answer(self, request: Message, query: ls_messages.Query, answer: Answer) -> None:
+        """Never raises: the lookup that calls it has other requests to answer."""
+        try:
+            self._reply(_reply_for(request, query, answer))
+        except Exception:
+            self._decline_after_fault(request)
+
+    def _decline_after_fault(self, request: Message) -> None:
+        self._log.exception("internal error; declining the kernel's request")
+        self._reply(ls_messages.failure(request))
 
     def _source(self, query: ls_messages.IpQuery) -> Address | None:
         """An address in the port and partition that the kernel means, of that family if any."""
@@ -170,6 +185,12 @@ class LocalService:
             self._log.warning("cannot reply to the kernel: %s", error)
 
 
-def _path_in(answer: Answer) -> PathRecord | None:
-    usable = answer.status == Status.SUCCESS and len(answer.path) == PATH_RECORD.size
-    return PathRecord.from_bytes(answer.path) if usable else None
+def _reply_for(request: Message, query: ls_messages.Query, answer: Answer) -> Message:
+    if answer.status != Status.SUCCESS or len(answer.path) != PATH_RECORD.size:
+        return ls_messages.failure(request)
+    path = PathRecord.from_bytes(answer.path)
+    if isinstance(query, ls_messages.IpQuery):
+        return ls_messages.gid_reply(request, path.dgid)
+    if query.path.reversible and not path.reversible:
+        return ls_messages.failure(request)
+    return ls_messages.path_reply(request, answer.path, query.path.reversible)

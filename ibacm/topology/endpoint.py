@@ -34,6 +34,7 @@ from ..resolve.audit import Auditor
 from ..resolve.lookup import Lookups, Waiter
 from ..resolve.requests import AddressRequest, PathRequest, Reply
 from ..resolve.route_queries import RouteQueries
+from .neighbour_check import NeighbourCheck
 
 
 def endpoint_key(port: PortState, number: int, pkey: int) -> str:
@@ -64,6 +65,7 @@ class Endpoint:
         refuted, salt = context.refuted_lines.setdefault(key, {}), context.random.getrandbits(32)
         self.cache = cache = Cache(info.state, self._settings(), context.limits, salt, refuted)
         cache.audited = trio.current_time()
+        self.neighbours = NeighbourCheck(info, cache)
         routes = RouteQueries(info, cache, lambda gid, lid: on_located(self, gid, lid))
         audits = context.statistics.audits.setdefault(key, Audits())
         self.auditor = Auditor(info, cache, routes, audits, self.doubt_routes)
@@ -151,6 +153,8 @@ class Endpoint:
     def resolve(self, request: AddressRequest, source: Address, reply: Reply) -> None:
         self.info.counters.own[Count.RESOLVE] += 1
         address, quota = request.destination, self._quota(request.remote)
+        if address.is_ip:
+            self.neighbours.start()
         if request.recheck:
             self.lookups.recheck(address, source, quota, reply)
         else:
@@ -231,6 +235,7 @@ class Endpoint:
 
     async def run(self) -> None:
         with self._scope:
+            self.neighbours.start_if_restored()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.peers.run)
                 nursery.start_soon(self.lookups.run)
@@ -256,14 +261,20 @@ class Endpoint:
             await self.reconfigure()
             await trio.sleep_forever()
         self.locked_memory_refused = False
+
+        def take_arrived() -> None:
+            for datagram in () if self.is_closed else channel.take_arrived():
+                self._listener.take(datagram, channel.qpn)
+
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.groups.run, channel)
                 nursery.start_soon(self._responder.run)
                 nursery.start_soon(self._announcer.run)
                 try:
-                    while True:
-                        self._listener.take(await channel.receive(), channel.qpn)
+                    with self._context.events.watch(channel.descriptors, take_arrived):
+                        while True:
+                            self._listener.take(await channel.receive(), channel.qpn)
                 except FabricError as broken:  # raised here, it would be wrapped in a group
                     error = broken
                     nursery.cancel_scope.cancel()
