@@ -2,14 +2,18 @@
 
 import errno
 import logging
-import socket
 import types
+from random import Random
 
 import attrs
 import pytest
 import trio
 
+from ibacm.base.context import Context
 from ibacm.base.host import InterfaceAddress
+from ibacm.base.limits import Limits
+from ibacm.config.load import Config
+from ibacm.config.options import Options
 from ibacm.kernel import ipoib, ls_messages, netlink
 from ibacm.kernel.netlink import Message, attribute
 from ibacm.resolve.requests import AddressRequest, Answer, PathRequest
@@ -17,7 +21,7 @@ from ibacm.serve import local_service
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.unit.kernel.captures import LS, message_in
+from tests.unit.kernel.captures import LS, PlayedSocket, message_in
 
 CASES = {case["name"]: case for case in LS["cases"]}
 OURS, THEIRS = Gid("fe80::200:0:0:101"), Gid("fe80::200:0:0:201")
@@ -164,14 +168,81 @@ def test_a_kernel_without_rdma_is_no_warning(monkeypatch, caplog):
     ]
 
 
-async def test_a_request_that_comes_with_the_stop_is_left_for_the_next_process(rig, monkeypatch):
-    async def readable_as_it_stops(_):
-        scope.cancel()
+@pytest.mark.parametrize("name", ["reversible", "IP_RESOLVE IPv4"])
+def test_a_fault_in_the_resolver_declines_that_request_alone(rig, name, caplog):
+    def fail_once(*_):
+        del rig.resolve
+        raise KeyError
 
-    monkeypatch.setattr(trio.lowlevel, "wait_readable", readable_as_it_stops)
-    monkeypatch.setattr(local_service, "_check_that_replies_count", lambda: None)
-    monkeypatch.setattr(netlink, "set_membership", lambda *_: None)
-    monkeypatch.setattr(netlink, "pending", lambda _: pytest.fail("the request was read"))
-    with socket.socket(socket.AF_UNIX) as sock, trio.CancelScope() as scope:
-        await local_service.serve_kernel(sock, rig, None, LOG)
-    assert scope.cancelled_caught
+    rig.resolve, request = fail_once, message_in(CASES[name]["request"])
+    replies = rig.replies_to(bytes(request) + bytes(REQUEST))
+    assert replies == [failure(request), message_in(CASES["reversible"]["reply"])]
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+
+
+@pytest.mark.parametrize("name", ["reversible", "IP_RESOLVE IPv4"])
+def test_a_fault_in_a_later_answer_does_not_reach_the_lookup(rig, name, caplog):
+    waiting, request = [], message_in(CASES[name]["request"])
+    rig.resolve = lambda _, reply: waiting.append(reply)
+    replies = rig.replies_to(request)
+    waiting[0](Answer(Status.SUCCESS, None))
+    waiting[0](rig.answer)
+    assert replies == [failure(request)]
+    assert [record.exc_info[0] for record in caplog.records] == [TypeError]
+
+
+class Served:
+    """`serve_kernel` on a played socket, with one request that is ready to be read."""
+
+    def __init__(self, rig, monkeypatch):
+        self.rig, self.replies, self.memberships = rig, [], []
+        self.socket = PlayedSocket()
+        self.socket.waiting.append(bytes(REQUEST))
+        self.socket.setblocking = self.socket.setsockopt = lambda *_: None
+        self.context = Context(Config(Options(), (), {}), None, LOG, Limits(), Random())
+        self.scope = trio.CancelScope()
+        self.on_wake = lambda: None
+        monkeypatch.setattr(trio.lowlevel, "wait_readable", self._wait_readable)
+        monkeypatch.setattr(local_service, "_check_that_replies_count", lambda: None)
+        monkeypatch.setattr(netlink, "set_membership", lambda *a: self.memberships.append(a[2]))
+        monkeypatch.setattr(netlink, "send", lambda _, reply: self.replies.append(reply))
+
+    async def _wait_readable(self, _):
+        await trio.sleep(0 if self.socket.waiting else 99)
+        self.on_wake()
+
+    async def run(self, waiting=None):
+        self.scope.deadline = trio.current_time() + 1
+        with self.scope:
+            await local_service.serve_kernel(self.socket, self.rig, self.context, waiting)
+
+
+@pytest.fixture
+def served(rig, monkeypatch):
+    return Served(rig, monkeypatch)
+
+
+async def test_a_request_that_comes_with_the_stop_is_left_for_the_next_process(served):
+    served.on_wake = served.scope.cancel
+    await served.run()
+    assert (list(served.socket.waiting), served.replies) == ([bytes(REQUEST)], [])
+
+
+async def test_an_event_that_waits_is_taken_before_the_request(served, rig, autojump_clock):
+    def take_event():
+        if not served.socket.waiting:  # it came just before the request was read
+            rig.answer = Answer(Status.ENODATA)
+
+    with served.context.events.watch((), take_event):
+        await served.run()
+    assert served.replies == [failure(REQUEST)]
+
+
+async def test_with_kernel_requests_off_a_units_socket_leaves_the_group(served, autojump_clock):
+    served.context.config = Config(Options(kernel_requests=False), (), {})
+    inherited = attrs.evolve(REQUEST, sequence=99)
+    waiting = {0: bytes(inherited)}
+    await served.run(waiting)
+    assert served.memberships == [False]
+    assert (served.replies, waiting) == ([failure(inherited), failure(REQUEST)], {})
+    assert served.rig.requests == []

@@ -1,0 +1,47 @@
+"""`rdma_resolve_route` sends two GIDs and no P_Key, whatever the job's partition."""
+
+import pytest
+
+from libacm.wire import Status
+from tests.messages import path, resolve
+from tests.simulated.serve.site import BLUE, settle
+
+GREEN = 0x8003  # no host has an address in it
+
+
+def between(site, tid=0, **fields):
+    return resolve(path(sgid=site.host1.gid, dgid=site.host2.gid, **fields), tid=tid)
+
+
+@pytest.mark.parametrize("pkeys", [(0xFFFF, BLUE), (0xFFFF, 0, GREEN), (0x7FFF, BLUE)])
+async def test_it_is_declined_on_a_port_with_several_partitions(
+    autojump_clock, site, client, pkeys
+):
+    site.host1.change(pkeys=pkeys)
+    await settle()
+    assert (await client.ask(between(site))).status == Status.ENODATA
+    assert (site.host1.counters.error, site.host1.path_queries()) == (0, [])
+
+
+@pytest.mark.parametrize("pkeys", [(0xFFFF,), (0xFFFF, 0, 0x8000), (0x7FFF, 0xFFFF)])
+async def test_it_is_answered_until_the_port_gains_a_partition(autojump_clock, site, client, pkeys):
+    site.host1.change(pkeys=pkeys)
+    await settle()
+    for _ in range(3):
+        assert (await client.ask(between(site))).path.dlid == site.host2.lid
+    site.host1.change(pkeys=(*pkeys, GREEN))
+    assert (await client.ask(between(site))).status == Status.ENODATA
+
+
+@pytest.mark.parametrize(
+    ("asked", "pkey"),
+    [
+        pytest.param({"reversible": True, "num_paths": 1}, 0xFFFF, id="ib_acme -f g"),
+        pytest.param({"tid": 1}, 0xFFFF, id="libacm, with a bare record"),
+        pytest.param({"pkey": BLUE}, BLUE, id="a job's own hint"),
+    ],
+)
+async def test_others_are_answered_and_change_nothing(autojump_clock, site, client, asked, pkey):
+    for _ in range(3):
+        assert (await client.ask(between(site, **asked))).path.pkey == pkey
+    assert (await client.ask(between(site))).status == Status.ENODATA
