@@ -1,4 +1,4 @@
-"""One connection to a daemon: framing, transaction IDs, pipelining and connecting again.
+"""One connection to a daemon: pipelining, and connecting again.
 
 A connection serves one call at a time. It is dropped whenever a call ends with a request
 unanswered, so a late reply cannot reach a later call.
@@ -7,19 +7,21 @@ unanswered, so a late reply cannot reach a later call.
 from __future__ import annotations
 
 import errno
+import itertools
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from . import wire
 from .addresses import Address
 from .dialling import dial
-from .errors import ConnectionLost, ServiceError, ServiceTimeout, nonsense
-from .queries import STATUS_AT, TID_AT
-from .reports import counters_order, counters_request
+from .errors import ConnectionLost, ServiceError, ServiceTimeout
+from .queries import STATUS_AT
+from .reports import counters_request
 from .services import ServiceName
 from .steps import Deadline, Ready, Steps
+from .transactions import Transactions
 from .wire import HEADER, ByteOrder, Opcode, Status
 
 WINDOW = 256
@@ -28,28 +30,8 @@ _PROBE_AFTER = 0.05
 _PROBE_TIMEOUT = 2.0
 
 _SIZE = HEADER.size
-_LONG_REPLIES = (Opcode.EP_QUERY, Opcode.NODE_QUERY)
 # The C daemon marks some refusals as replies, but never these outcomes of a lookup.
 _LOOKUP_OUTCOMES = (Status.SUCCESS, Status.ENODATA, Status.ETIMEDOUT)
-
-
-def split_replies(buffer: bytearray, opcode: int) -> Iterator[bytes]:
-    """Take each whole reply off the front of `buffer`."""
-    order = wire.usual_order(opcode)
-    while len(buffer) >= _SIZE:
-        if buffer[0] != wire.VERSION or buffer[1] & wire.OPCODE_MASK != opcode:
-            raise nonsense(f"it begins {bytes(buffer[:8])!r}")
-        length_field = buffer[TID_AT - 2 : TID_AT]
-        if opcode == Opcode.PERF_QUERY:
-            order = counters_order(bytes(length_field))
-        length = int.from_bytes(length_field, order)
-        if length < _SIZE or (length > wire.MAX_REQUEST and opcode not in _LONG_REPLIES):
-            raise nonsense(f"its length is {length}")
-        if len(buffer) < length:
-            return
-        reply = bytes(buffer[:length])
-        del buffer[:length]
-        yield reply
 
 
 def _is_lookup_outcome(request: bytes, reply: bytes) -> bool:
@@ -68,7 +50,7 @@ class Connection:
         self._service = service
         self._abandon = abandon
         self._socket: socket.socket | None = None
-        self._tid = 0
+        self._tids = itertools.count(1)
         self._answered = 0
         self.service_name = ""
         # What has been learnt about the daemon at the other end:
@@ -108,7 +90,7 @@ class Connection:
         """
         while unsent:
             was_open, answered = self._socket is not None, self._answered
-            in_flight: dict[bytes, int] = {}
+            in_flight: Transactions[int] = Transactions(requests[0][1], self._tids)
             try:
                 sock = yield from self.open(deadline)
                 if (
@@ -135,48 +117,38 @@ class Connection:
             # The daemon of 2011 hangs up on pipelining. On an old socket, assume a restart.
             if len(in_flight) > 1 and not was_open:
                 self._hung_up_on_pipelining = True
-            unsent.extendleft(reversed(in_flight.values()))
+            unsent.extendleft(reversed(in_flight.owners))
 
     def _send_and_receive(
         self,
         sock: socket.socket,
         requests: Sequence[bytes],
         unsent: deque[int],
-        in_flight: dict[bytes, int],
+        in_flight: Transactions[int],
         deliver: Callable[[int, bytes], None],
         deadline: Deadline,
     ) -> Steps[bool]:
         """True when all are answered, False if the daemon hung up."""
-        opcode = requests[0][1]
-        outgoing, incoming = bytearray(), bytearray()
         while unsent or in_flight:
             room = (WINDOW if self._pipelines else 1) - len(in_flight)
             for _ in range(min(room, len(unsent))):
                 index = unsent.popleft()
-                self._tid += 1
-                tid = self._tid.to_bytes(8, "big")
-                in_flight[tid] = index
-                outgoing += requests[index][:TID_AT] + tid + requests[index][_SIZE:]
-            if outgoing and not send(sock, outgoing):
+                in_flight.add(requests[index], index)
+            if not in_flight.send(sock):
                 return False
 
             # Wait to write only if no reply is due. A daemon that is blocked on writing to us
             # reads nothing more, so waiting for it to read would be a deadlock.
-            stuck = bool(outgoing) and len(outgoing) > sum(
-                len(requests[index]) for index in list(in_flight.values())[1:]
-            )
+            stuck = in_flight.has_unsent and not in_flight.is_reply_due
             may_probe = bool(unsent) and self._pipelines is None
             yield Ready(
                 sock, stuck, (deadline.within(_PROBE_AFTER) if may_probe else deadline).left()
             )
 
             answered = self._answered
-            if not receive(sock, incoming):
+            if not in_flight.receive(sock):
                 return False
-            for reply in split_replies(incoming, opcode):
-                found = in_flight.pop(reply[TID_AT:_SIZE], None)
-                if found is None:
-                    raise nonsense("it answers no request")
+            for found, reply in in_flight.take_replies():
                 self._answered += 1
                 if not self._pipelines:
                     self._learn_from(requests[found], reply)
@@ -186,7 +158,7 @@ class Connection:
                     raise no_answer(self.service_name, deadline)
                 if may_probe:
                     self._pipelines = yield from self._probe(deadline.within(_PROBE_TIMEOUT))
-        if incoming:
+        if in_flight.has_stray_bytes:
             self.close()  # or these stray bytes would be read as the start of the next reply
         return True
 
@@ -195,7 +167,7 @@ class Connection:
             self._pipelines = bool(reply[1] & wire.REPLY)
 
     def _probe(self, deadline: Deadline) -> Steps[bool]:
-        """Whether the daemon can pipeline. Uses a spare connection, since C hangs up."""
+        """Whether the daemon can pipeline. Uses another connection, since C hangs up."""
         try:
             _, sock = yield from open_pipelined(self._service, deadline)
         except ServiceError:
@@ -212,36 +184,18 @@ def open_pipelined(
     probe = Connection(service)
     probe._pipelines = True
     requests, sock = [counters_request(0)] * 2, None
+    in_flight = Transactions[int](Opcode.PERF_QUERY, probe._tids)
     try:
         opened = yield from probe.open(deadline)
         if (
             yield from probe._send_and_receive(
-                opened, requests, deque([0, 1]), {}, lambda *_: None, deadline
+                opened, requests, deque([0, 1]), in_flight, lambda *_: None, deadline
             )
         ):
             sock, probe._socket = probe._socket, None
     finally:
         probe.close()
     return probe.service_name, sock
-
-
-def send(sock: socket.socket, buffer: bytearray) -> bool:
-    """Send as much as fits. False if the daemon hung up."""
-    try:
-        del buffer[: sock.send(buffer, socket.MSG_NOSIGNAL)]
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return True
-
-
-def receive(sock: socket.socket, buffer: bytearray) -> bool:
-    """Add what has arrived. False if the daemon hung up."""
-    try:
-        data = sock.recv(wire.MAX_REPLY)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    buffer += data
-    return bool(data)
 
 
 def no_answer(service_name: str, deadline: Deadline) -> ServiceTimeout:

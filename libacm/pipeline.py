@@ -7,6 +7,7 @@ tasks that wait for a reply reads for all of them, and wakes a successor when it
 from __future__ import annotations
 
 import ipaddress
+import itertools
 import select
 import socket
 import time
@@ -14,13 +15,14 @@ from collections import OrderedDict
 
 import anyio
 
-from .connection import WINDOW, open_pipelined, receive, send, split_replies
+from .connection import WINDOW, open_pipelined
 from .errors import ProtocolError, ServiceError
-from .queries import STATUS_AT, TID_AT, Query, query_for
+from .queries import STATUS_AT, Query, query_for
 from .services import ServiceName
 from .steps import Deadline
+from .transactions import Transactions
 from .waiting import run_steps
-from .wire import HEADER, NODELAY, QUERY_SA, Opcode, Status
+from .wire import NODELAY, QUERY_SA, Opcode, Status
 
 # Half of what the daemon lets all local clients pipeline together, and all remote ones.
 LOCAL_WINDOW = 32_768
@@ -105,7 +107,7 @@ class _Waiter:
 
 
 class Pipeline:
-    """Requests and replies on one socket, matched by transaction ID."""
+    """One socket, on which many tasks wait for their replies."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.is_open = True
@@ -115,10 +117,9 @@ class Pipeline:
         self._epoll = select.epoll()
         self._events = select.EPOLLIN
         self._epoll.register(sock, self._events)
-        self._waiters: OrderedDict[bytes, _Waiter] = OrderedDict()
-        self._unsent: dict[bytes, bytes] = {}
-        self._outgoing, self._incoming = bytearray(), bytearray()
-        self._tid = self._unanswered = self._calls = 0
+        self._transactions = Transactions[_Waiter](Opcode.RESOLVE, itertools.count(1))
+        self._waiters: OrderedDict[_Waiter, None] = OrderedDict()  # unanswered, and not cancelled
+        self._calls = 0
         self._has_reader = self._is_closing = False
 
     async def resolve(self, query: Query) -> bytes | None:
@@ -138,7 +139,7 @@ class Pipeline:
         finally:
             self._calls -= 1
             # With nobody reading, the daemon would have to keep the replies to cancelled calls.
-            if not self._calls and (self._is_closing or self._unanswered):
+            if not self._calls and (self._is_closing or self._transactions):
                 self._close()
 
     def close_when_idle(self) -> None:
@@ -149,10 +150,9 @@ class Pipeline:
     async def _ask(self, request: bytes) -> bytes | None:
         if not self.is_open:
             return None
-        self._tid += 1
-        tid = self._tid.to_bytes(8, "big")
-        waiter = self._waiters[tid] = _Waiter()
-        self._unsent[tid] = request[:TID_AT] + tid + request[HEADER.size :]
+        waiter = _Waiter()
+        self._waiters[waiter] = None
+        tid = self._transactions.add(request, waiter)
         try:
             self._send()
             while waiter.reply is None and self.is_open:
@@ -163,20 +163,15 @@ class Pipeline:
                     await self._read()
             return waiter.reply
         finally:
-            self._waiters.pop(tid, None)
-            self._unsent.pop(tid, None)
+            self._waiters.pop(waiter, None)
+            self._transactions.withdraw(tid)
             if self._waiters and not self._has_reader:
-                next(iter(self._waiters.values())).wake.set()
+                next(iter(self._waiters)).wake.set()
 
     def _send(self) -> None:
         """Send what fits. A hang-up is left for the reader to find."""
-        if not self._outgoing:
-            self._outgoing += b"".join(self._unsent.values())
-            self._unanswered += len(self._unsent)
-            self._unsent.clear()
-        if self._outgoing:
-            send(self._socket, self._outgoing)
-        events = select.EPOLLIN | (select.EPOLLOUT if self._outgoing or self._unsent else 0)
+        self._transactions.send(self._socket)
+        events = select.EPOLLIN | (select.EPOLLOUT if self._transactions.has_unsent else 0)
         if events != self._events:
             self._events = events
             self._epoll.modify(self._socket, events)
@@ -187,15 +182,14 @@ class Pipeline:
             await anyio.wait_readable(self._epoll)
         finally:
             self._has_reader = False
-        if not receive(self._socket, self._incoming):
+        if not self._transactions.receive(self._socket):
             self._close()
             return
         try:
-            for reply in split_replies(self._incoming, Opcode.RESOLVE):
-                self._unanswered -= 1
-                if waiter := self._waiters.pop(reply[TID_AT : HEADER.size], None):
-                    waiter.reply = reply
-                    waiter.wake.set()
+            for waiter, reply in self._transactions.take_replies():
+                self._waiters.pop(waiter, None)
+                waiter.reply = reply
+                waiter.wake.set()
         except ProtocolError:  # each caller gets the error on its own connection
             self._close()
         else:
@@ -205,7 +199,7 @@ class Pipeline:
         self.is_open = False
         self._epoll.close()
         self._socket.close()
-        for waiter in self._waiters.values():
+        for waiter in self._waiters:
             waiter.wake.set()
 
 

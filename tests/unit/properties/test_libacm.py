@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from libacm import AcmError, PathRecord, queries, reports, wire
 from libacm.addresses import Address, AddressType
-from libacm.connection import split_replies
 from libacm.path import PATH_RECORD
 from libacm.services import parse_service
+from libacm.transactions import split_replies
 from libacm.wire import ENDPOINT_HEADER, ENTRY, HEADER, Entry, Opcode
 from tests.layouts import check_layout, layouts_and_bytes
 
