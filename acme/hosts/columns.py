@@ -12,6 +12,7 @@ from ibacm.config.lines import quoted
 from .nodeset import split
 
 _ADVICE = "give one host or node set on each line"
+_DELIMITER = "[,;|\t]"
 _TITLE = re.compile(r"node_?list|node_?name|host[_ ]?names?", re.IGNORECASE)
 _SHORT_TITLE = re.compile(r"hosts?|v?node|name", re.IGNORECASE)  # alone, these may be hosts
 # A rule under the titles, the date above `sinfo -l`, qhost's summary, an empty partition, Slurm's
@@ -65,15 +66,18 @@ class _Layout:
         self._column = 0
         self._is_typed_list = False
         self._lists: dict[int, list[str]] = {}  # by line: those that were taken as all hosts
+        self._widths: dict[int, int] = {}  # by line: the cells of those that have a delimiter
         self._addresses: dict[str, dict[tuple[int, bool], str]] = {}  # of /etc/hosts, by name
 
     def entries(self, number: int, text: str) -> list[str]:
         if _NO_HOST.fullmatch(text) or self._take_titles(text):
             return []
         if self._titles:
-            return [] if _EMPTY_OR_TOTAL.fullmatch(text) else split(self._cell(text))
+            return [] if _EMPTY_OR_TOTAL.fullmatch(text) else self._hosts_in_row(text)
         if field := _ONE_FIELD.fullmatch(text):
             return split(field[1])
+        if found := re.search(_DELIMITER, text):
+            self._widths[number] = len(_cells(text, found[0]))
         # Quotes and semicolons come from spreadsheets.
         text = re.sub("[\"';]", " ", _ATTRIBUTES.sub(" ", text))
         words = split(text)
@@ -117,12 +121,25 @@ class _Layout:
             cause = f"{quoted(first)} and {quoted(second)} look like columns"
             raise LineError(number, f"{cause}; {_ADVICE}, or title the hosts' column Hostname")
         for number, words in list(self._lists.items())[:1]:
+            if self._may_be_unknown_titles(number):
+                cause = f"{quoted(words[0])} and {quoted(words[1])} may be column titles"
+                raise LineError(number, f"{cause}; {_ADVICE}, or title the hosts' column Hostname")
             if _SHORT_TITLE.fullmatch(" ".join(words)) and rows:
                 cause = f"{quoted(words[0])} may be a title or a host"
                 raise LineError(number, f"{cause}; put a # before it, or move it down")
 
+    def _may_be_unknown_titles(self, number: int) -> bool:
+        """Whether this line has only words with no digit, above rows with as many cells."""
+        titles, rows = self._lists[number], [each for each in self._lists if each != number]
+        if len(titles) < 2 or not rows or any(map(_has_digit, titles)) or self._is_typed_list:
+            return False
+        if number in self._widths:
+            return all(self._widths.get(row) == self._widths[number] for row in rows)
+        kinds = {_kind(word) for row in rows for word in self._lists[row]}
+        return len(kinds) > 1 and all(len(self._lists[row]) == len(titles) for row in rows)
+
     def _take_titles(self, text: str) -> bool:
-        found = re.search("[,;|\t]", text)
+        found = re.search(_DELIMITER, text)
         delimiter = found[0] if found else None
         titles = _cells(text, delimiter)
         columns = [index for index, title in enumerate(titles) if _TITLE.fullmatch(title)]
@@ -135,6 +152,13 @@ class _Layout:
         if columns:
             self._titles, self._delimiter, self._column = titles, delimiter, columns[0]
         return bool(columns)
+
+    def _hosts_in_row(self, text: str) -> list[str]:
+        cell = self._cell(text)
+        if re.search(r"[^,\s]\s+[^,\s]", re.sub(r"\[.*?\]", "0", cell)):
+            cause = f"the host {quoted(cell)} has a space in it"
+            raise ValueError(f"{cause}; put a comma between two hosts, and notes in another column")
+        return split(cell)
 
     def _cell(self, text: str) -> str:
         """The host column of a row. A cell with a space in it, or none, moves those after it."""

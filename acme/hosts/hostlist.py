@@ -17,6 +17,10 @@ _MAX_INCLUDE_DEPTH = 20
 _INCLUDE = re.compile(r"""#include\s+["<]?([^\s">]+)[">]?\s*(?:#.*)?""")
 # `user@cn1:22` is for ssh, and so is its port. Slurm counts tasks as `cn1*4`, and LSF as `4*cn1`.
 _LOGIN = re.compile(r"[\w.:-]+@(.+?)(?:(?<=[^:]):[0-9]+)?")
+# Lustre writes an address as `192.0.2.1@o2ib`, or `12345-192.0.2.1@o2ib` with its process ID.
+_NID = re.compile(r"(?:12345-)?(.+)@((?:o2ib|tcp|gni|gip|kfi|efa|ptlf?|lo)[0-9]*)")
+_NID_ADDRESS = re.compile(r"(?:[0-9\[\],-]+\.){3}[0-9\[\],-]+|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+")
+_LOOPBACK_NID = re.compile(r"(?:12345-)?0@lo")
 _COUNTED = re.compile(r"(?:[0-9]+\*)?(.+?)(?:\*[0-9]+)?")
 # In `cn1:4` the number is a port, or the count of processes in a file for MPICH or Intel MPI.
 _NUMBERED = re.compile(r"([^:/]+):([0-9]{1,5})")
@@ -85,7 +89,11 @@ class _HostFile:
         try:
             texts, includes = _read_lines(path)
             self._paths.add(os.path.realpath(path))
-            found = [(number, _bare(entry)) for number, entry in host_entries(texts)]
+            found = [
+                (number, _bare(entry, number))
+                for number, entry in host_entries(texts)
+                if not _LOOPBACK_NID.fullmatch(entry)
+            ]
             if not self._with_ports or any(map(_MPICH_KEY.search, texts.values())):
                 found = [(number, _without_number(entry)) for number, entry in found]
             _check_ports(found, texts)
@@ -138,8 +146,18 @@ def _read_lines(path: str) -> tuple[dict[int, str], dict[int, str]]:
     return texts, includes
 
 
-def _bare(entry: str) -> str:
-    """A host or node set without the user or count that goes with it."""
+def _bare(entry: str, line: int) -> str:
+    """A host or node set without the user, count or Lustre network that goes with it."""
+    if entry.count("@") > 1 or ("@" in entry and ":/" in entry):
+        cause = f"{lines.quoted(entry)} looks like a Lustre mount source"
+        raise LineError(line, f"{cause}; give one address on each line")
+    if (nid := _NID.fullmatch(entry)) and nid[1] != "root":
+        if _NID_ADDRESS.fullmatch(nid[1]) or (nid[2].startswith("o2ib") and nid[1][0].isalpha()):
+            return nid[1]
+        cause = f"{lines.quoted(entry)} may be a Lustre address, or a user at the host {nid[2]}"
+        raise LineError(line, f"{cause}; give only the host's name or IP address")
+    if (login := _LOGIN.fullmatch(entry)) and _NID_ADDRESS.fullmatch(entry.partition("@")[0]):
+        raise LineError(line, f"{lines.quoted(login[1])} is no Lustre network; leave it out")
     for form in _LOGIN, _COUNTED:
         if match := form.fullmatch(entry):
             entry = match[1]

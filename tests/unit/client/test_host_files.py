@@ -44,6 +44,8 @@ THREE_HOSTS = {
     "rank file": "rank 0=cn1 slot=0\nrank 1=cn2 slot=1:0-2\nrank 2=cn3 slot=0\n",
     "MPICH": "cn1:4\ncn2:128 binding=user:0,1 ifhn=cn2-ib\ncn3\n",
     "pssh": "root@cn1:2222\ncn2:2222 root\nadmin@cn3\n",
+    "a list in a cell": 'Rack,Hostname\n1,"cn1, cn[2, 3]"\n',
+    "Lustre, by name": "cn1@o2ib\ncn[2-3]@o2ib1\n",
     "spreadsheet": 'sep=;\nRack;Host;Note\n1;cn1;\n1;"cn2";"a; b"\n;;\n2;cn3;new\nTotal;3;\n',
 }
 
@@ -77,6 +79,8 @@ def test_each_machine_once_and_no_other_column(read, kind):
         "cn1,cn2\ncn3,cn4",
         "alpha beta\ngamma delta",
         "cn1 gpu1\ngpu2 cn2",
+        "login head\ncn1 cn2",
+        "login,head\ncn1,cn2,cn3",
         "cn1:625\ncn2\ncn3",
         "web1 db1\nmail2 dns3",
         "cn1:625\ncn2:6125",
@@ -103,6 +107,20 @@ def test_etc_hosts_gives_one_address_for_each_machine(read):
         "ff02::1 ip6-allnodes\n192.0.2.1 cn1.example cn1\n2001:db8::1 cn1.example cn1\n"
         "192.0.2.2\tcn2 # rack 1\n127.0.0.3 cn3\n"
     ) == ["192.0.2.1", "192.0.2.2", "127.0.0.3"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "192.0.2.1@o2ib\n192.0.2.2@o2ib1\n192.0.2.1@tcp0\n",
+        "192.0.2.[1-2]@o2ib\n",
+        "192.0.2.1@o2ib,192.0.2.2@o2ib\n",
+        "12345-0@lo\n12345-192.0.2.1@o2ib\n12345-192.0.2.2@o2ib\n",  # lctl ping
+        "Hostname,Rack\n192.0.2.1@o2ib,1\n192.0.2.2@o2ib,1\n",
+    ],
+)
+def test_lustre_addresses_give_their_ip_addresses(read, text):
+    assert read(text) == ["192.0.2.1", "192.0.2.2"]
 
 
 def test_pdsh_includes(tmp_path):
@@ -143,6 +161,17 @@ def test_pdsh_includes(tmp_path):
         ("1 cn1\n2 cn2", "1: '1' is a number"),
         ("192.0.2.1 cn1\n192.0.2.2 cn1", "2: 'cn1' has the address 192.0.2.1 above"),
         ("Our nodes\nHOSTNAME\ncn1", "2: column titles stand below other text"),
+        ("Server,Location\ncn1,r1", "1: 'Server' and 'Location' may be column titles"),
+        ("Owner;Room;Note\nalice;lab;\nbob;hall;new", "1: 'Owner' and 'Room' may be column"),
+        ("primary,backup\ncn1,cn2\ncn3,cn4", "1: 'primary' and 'backup' may be column titles"),
+        ("Server Location\ncn1 r1", "1: 'Server' and 'Location' may be column titles"),
+        ("Rack,Hostname\n1,cn1\n2,cn2 old", "3: the host 'cn2 old' has a space"),
+        ("Hostname\nlogin node", "2: the host 'login node' has a space"),
+        ("cn1\ncn2@tcp1", "2: 'cn2@tcp1' may be a Lustre address, or a user at the host tcp1"),
+        ("27@gni", "1: '27@gni' may be a Lustre address"),
+        ("192.0.2.1@02ib", "1: '02ib' is no Lustre network"),
+        ("192.0.2.1@o2ib:/scratch", "1: .* looks like a Lustre mount source"),
+        ("192.0.2.1@o2ib:192.0.2.2@o2ib", "1: .* looks like a Lustre mount source"),
         ("USER NODELIST STATE\ncn1 idle", "2: 2 columns stand under 3 titles"),
     ],
 )
