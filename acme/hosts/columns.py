@@ -69,11 +69,13 @@ class _Layout:
         self._widths: dict[int, int] = {}  # by line: the cells of those that have a delimiter
         self._addresses: dict[str, dict[tuple[int, bool], str]] = {}  # of /etc/hosts, by name
 
-    def entries(self, number: int, text: str) -> list[str]:
-        if _NO_HOST.fullmatch(text) or self._take_titles(text):
+    def entries(self, number: int, line: str) -> list[str]:
+        text = line.lstrip()
+        if _NO_HOST.fullmatch(text) or self._take_titles(line if "\t" in text else text):
             return []
         if self._titles:
-            return [] if _EMPTY_OR_TOTAL.fullmatch(text) else self._hosts_in_row(text)
+            row = line if self._delimiter == "\t" else text
+            return [] if _EMPTY_OR_TOTAL.fullmatch(text) else self._hosts_in_row(row)
         if field := _ONE_FIELD.fullmatch(text):
             return split(field[1])
         if found := re.search(_DELIMITER, text):
@@ -124,7 +126,9 @@ class _Layout:
             if self._may_be_unknown_titles(number):
                 cause = f"{quoted(words[0])} and {quoted(words[1])} may be column titles"
                 raise LineError(number, f"{cause}; {_ADVICE}, or title the hosts' column Hostname")
-            if _SHORT_TITLE.fullmatch(" ".join(words)) and rows:
+            is_capitalised = re.fullmatch("[A-Z][a-z]+", " ".join(words))
+            stands_out = is_capitalised and len(rows) == len(self._lists) - 1
+            if rows and (stands_out or _SHORT_TITLE.fullmatch(" ".join(words))):
                 cause = f"{quoted(words[0])} may be a title or a host"
                 raise LineError(number, f"{cause}; put a # before it, or move it down")
 
@@ -167,6 +171,8 @@ class _Layout:
         cells = _cells(text, self._delimiter)
         if self._column == 0 or len(cells) == len(self._titles):
             return cells[self._column]
+        if self._delimiter == "\t" and self._column < len(cells) < len(self._titles):
+            return cells[self._column]  # the empty cells at the end went with the line's margin
         is_last = self._column == len(self._titles) - 1
         if is_last and len(cells) > len(self._titles) and not self._delimiter:
             return cells[-1]

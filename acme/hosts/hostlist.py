@@ -14,6 +14,7 @@ from .columns import LineError, host_entries
 from .nodeset import MAX_NAMES, Budget, expand
 
 _MAX_INCLUDE_DEPTH = 20
+_SPREADSHEET_ERROR = re.compile(r"(#(?:N/A|DIV/0!|NAME\?|(?:REF|VALUE|NUM|NULL)!))[,;\t]")
 _INCLUDE = re.compile(r"""#include\s+["<]?([^\s">]+)[">]?\s*(?:#.*)?""")
 # `user@cn1:22` is for ssh, and so is its port. Slurm counts tasks as `cn1*4`, and LSF as `4*cn1`.
 _LOGIN = re.compile(r"[\w.:-]+@(.+?)(?:(?<=[^:]):[0-9]+)?")
@@ -135,10 +136,13 @@ def _read_lines(path: str) -> tuple[dict[int, str], dict[int, str]]:
         if line in seen:
             continue
         seen.add(line)
+        if error := _SPREADSHEET_ERROR.match(line):
+            raise LineError(number, f"{error[1]} makes this row a comment; correct that cell")
         if include := _INCLUDE.fullmatch(line.strip().lstrip("\ufeff")):
             includes[number] = include[1]
         elif text := lines.before_comment(lines.content(line, number, report)).rstrip():
-            texts[number] = text
+            # In a table with tabs, a tab at the start stands for an empty cell.
+            texts[number] = "\t" * (len(line) - len(line.lstrip("\t"))) + text
             if len(texts) > MAX_NAMES:
                 raise LineError(number, f"there are more than {MAX_NAMES:,} different lines")
     if report.problems:
@@ -175,7 +179,7 @@ def _check_ports(entries: list[tuple[int, str]], texts: dict[int, str]) -> None:
     if (
         2 * len(numbered) >= len(entries) > 0
         and all(int(match[2]) <= _MOST_PROCESSES for match in numbered.values())
-        and all(re.fullmatch(r"[\w.:-]+", text) for text in texts.values())
+        and all(re.fullmatch(r"\t*[\w.:-]+", text) for text in texts.values())
     ):
         line, match = next(iter(numbered.items()))
         raise LineError(

@@ -46,6 +46,9 @@ THREE_HOSTS = {
     "pssh": "root@cn1:2222\ncn2:2222 root\nadmin@cn3\n",
     "a list in a cell": 'Rack,Hostname\n1,"cn1, cn[2, 3]"\n',
     "Lustre, by name": "cn1@o2ib\ncn[2-3]@o2ib1\n",
+    "empty first cells": "Hostname\tRack\ncn1\t\n\tr1\ncn2\tr2\ncn3\tr2\n",
+    "empty cells at both ends": "\tHostname\tNote\n\tcn1\tnew\n2\tcn2\t\n\tcn3\t\n",
+    "indented": "\tNODELIST STATE\n\tcn1 idle\n\tcn[2-3] idle\n",
     "spreadsheet": 'sep=;\nRack;Host;Note\n1;cn1;\n1;"cn2";"a; b"\n;;\n2;cn3;new\nTotal;3;\n',
 }
 
@@ -172,6 +175,8 @@ def test_pdsh_includes(tmp_path):
         ("192.0.2.1@02ib", "1: '02ib' is no Lustre network"),
         ("192.0.2.1@o2ib:/scratch", "1: .* looks like a Lustre mount source"),
         ("192.0.2.1@o2ib:192.0.2.2@o2ib", "1: .* looks like a Lustre mount source"),
+        ("Rack\nr1\nr2", "1: 'Rack' may be a title or a host"),
+        ("Rack,Hostname\n#REF!,cn1\n2,cn2", "2: #REF! makes this row a comment"),
         ("USER NODELIST STATE\ncn1 idle", "2: 2 columns stand under 3 titles"),
     ],
 )
