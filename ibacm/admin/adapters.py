@@ -3,43 +3,64 @@
 from __future__ import annotations
 
 import contextlib
+from typing import NamedTuple
+
+import trio
 
 from libacm.addresses import Gid, printable
 
-from ..fabric.interface import Device, Fabric
+from ..fabric.interface import Device, Fabric, FabricError, PortState
 from ..sa.tables import TableError, fetch_nodes
 from .schema import Adapter
 
 
-async def fetch_adapters(fabric: Fabric) -> list[Adapter]:
+class Inventory(NamedTuple):
+    adapters: list[Adapter]
+    problems: list[str]  # one for each device or port whose subnet may be missing from the list
+
+
+async def fetch_adapters(fabric: Fabric) -> Inventory:
     """Ask through every active port, as each may be on a subnet of its own.
 
-    Raises `FabricError` or `TableError` if any fails: with a rail missing, a multi-rail host would
-    seem to have one port.
+    They ask side by side, so that silent subnets cost one time-out in all. Raises `FabricError` or
+    `TableError` if nothing is found.
     """
-    adapters = {}
-    for info in fabric.devices():
-        with contextlib.closing(fabric.open(info)) as device:
-            for port in range(1, device.port_count + 1):
+    adapters: dict[str, Adapter] = {}
+    problems: list[str] = []
+    silent: dict[str, str] = {}  # by the GID of our port
+
+    async def ask(device: Device, name: str, port: int, state: PortState) -> None:
+        try:
+            adapters.update({each.gid: each for each in await _fetch(device, port, state)})
+        except TableError as error:
+            silent[state.gid] = f"{name} port {port}: {error}"
+
+    with contextlib.ExitStack() as devices:
+        present = fabric.devices()
+        async with trio.open_nursery() as nursery:
+            for info in present:
                 try:
-                    adapters.update({each.gid: each for each in await _fetch(device, port)})
-                except TableError as error:
-                    raise TableError(f"{info.name} port {port}: {error}") from None
+                    device = devices.enter_context(contextlib.closing(fabric.open(info)))
+                    for port in range(1, device.port_count + 1):
+                        if (state := device.read_port(port)) and state.active:
+                            nursery.start_soon(ask, device, info.name, port, state)
+                except FabricError as error:
+                    problems.append(str(error))
+    # A port that another port's table lists is on that subnet, so nothing is missing.
+    problems += sorted(problem for gid, problem in silent.items() if gid not in adapters)
     if not adapters:
-        raise TableError("this node has no active InfiniBand port")
-    return list(adapters.values())
+        raise TableError(problems[0] if problems else "this node has no active InfiniBand port")
+    return Inventory(sorted(adapters.values(), key=lambda each: each.gid), problems)
 
 
-async def _fetch(device: Device, port: int) -> list[Adapter]:
-    state = device.read_port(port)
-    if not (state and state.active):
-        return []
+async def _fetch(device: Device, port: int, state: PortState) -> list[Adapter]:
     return [
         Adapter(
             gid=Gid(state.gid.packed[:8] + record.port_guid.to_bytes(8, "big")),
             lid=record.lid,
             port=record.port,
             description=printable(record.description.partition(b"\0")[0]),
+            node_guid=f"{record.node_guid:#018x}",
         )
         for record in await fetch_nodes(device, port, state)
     ]

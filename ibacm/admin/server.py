@@ -147,10 +147,12 @@ async def _fetch(daemon: ServedDaemon) -> Document:
 
 async def _adapters(daemon: ServedDaemon) -> Document:
     try:
-        adapters = await fetch_adapters(daemon.resolver.devices.fabric)
+        adapters, problems = await fetch_adapters(daemon.resolver.devices.fabric)
     except (FabricError, TableError) as error:
         raise Refusal(Code.FAILED, f"cannot list the adapters: {error}") from None
-    return {"adapters": [to_json(adapter) for adapter in adapters]}
+    # An older acme would take a list without some subnet for the whole, so that has another key.
+    key = "some_adapters" if problems else "adapters"
+    return {key: [to_json(adapter) for adapter in adapters], "problems": problems}
 
 
 async def _flush(
