@@ -1,55 +1,49 @@
 """`acme hosts`: a hosts file from the SA's node descriptions.
 
-A description is whatever that node's root wrote. So only a plain host name is taken from it, and
-whatever is doubtful is reported and left out.
+Whatever is doubtful is reported and left out.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import ipaddress
-import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
 
 from ibacm.admin.protocol import Command
 from ibacm.admin.schema import Adapter, to_json
-from libacm.addresses import printable
+from libacm.addresses import Gid, printable
 
 from .. import subcommands
-from ..control import Control, Failure, NoControlSocket, NotOurs, NotRunning, TooOld, read_reply
+from ..control import Control, Exit, Failure, NotOurs, NotRunning, TooOld, read_reply
+from ..hosts.descriptions import read_description
 from ..hosts.destinations import apply_template, name_template
 from ..hosts.hostnames import addresses_of
+from ..hosts.name_map import read_name_map
 from ..hosts.nodeset import fold
-from ..hosts.operands import guess
+from ..hosts.rails import Rail, numbers_of
 from ..sorting import natural_order
 from ..terminal import Parser, complain, print_json
 
-# rdma-ndd writes "HOST DEVICE", and NVIDIA's openibd "HOST HCA-1". Vendors' defaults, such as
-# "MT4123 ConnectX6 Mellanox Technologies", do not match.
-_DESCRIPTION = re.compile(r"([A-Za-z0-9][\w.-]*)(?: +([a-z]+[0-9_]\w*|HCA-[0-9]+))?", re.ASCII)
-_NUMERIC = re.compile(r"[0-9.]+")
-
 _HELP = subcommands.described(
-    "Print a hosts file for `addr_preload acm_hosts`, from the SA's node descriptions. Adapters"
-    " that name no host, and hosts with several ports, are left out and reported. Each node writes"
+    "Print a hosts file for `addr_preload acm_hosts`, from the SA's node descriptions. A host with"
+    " several ports gets the daemon's default names: HOST, and HOST-1, HOST-2 and so on. Whatever"
+    " is unclear is left out and reported, as is a subnet that does not answer. Each node writes"
     " its own description, so read the file before you install it. It needs root, but no daemon.",
     [
         "0  at least one host was printed",
-        "1  none was, or the SA could not be asked",
+        "1  none was, or no SA could be asked",
         subcommands.NOT_PERMITTED,
     ],
     [
         "acme hosts --name '{}-ib' > ibacm_hosts.data",
         "acme hosts --adapter mlx5_0    # one rail of multi-rail hosts",
+        "acme hosts --node-name-map /etc/infiniband-diags/ib-node-name-map",
     ],
 )
-
-
-class Skipped(NamedTuple):
-    adapter: Adapter
-    reason: str
 
 
 def main(argv: list[str]) -> int:
@@ -63,14 +57,36 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--adapter", metavar="DEVICE[/PORT]", help="take only the ports that are described so"
     )
+    parser.add_argument(
+        "--node-name-map",
+        metavar="FILE",
+        help='''replace descriptions, from lines such as 0x0002c90300001234 "node1 mlx5_0"''',
+    )
     return subcommands.run(subcommands.parse(parser, argv), _print_hosts)
 
 
 def read_adapters(control: Control) -> list[Adapter]:
-    """Through the daemon, or directly if this node has none that can ask. Raises `Failure`."""
+    """Those of the subnets that answer. Raises `Failure`."""
+    return _read_subnets(control)[0]
+
+
+def host_of(description: str) -> str | None:
+    """The host that a node description names, if it names one."""
+    found = read_description(description)
+    return found.host if found else None
+
+
+def _read_subnets(
+    control: Control, *, needs_guids: bool = False
+) -> tuple[list[Adapter], list[str]]:
+    """The adapters and the problems: through the daemon, or directly if there is none to ask."""
     try:
-        return read_reply(list[Adapter], control.ask(Command.ADAPTERS).get("adapters"))
-    except (NotRunning, NotOurs, NoControlSocket, TooOld):
+        reply = control.ask(Command.ADAPTERS)
+        adapters = read_reply(list[Adapter], reply.get("adapters", reply.get("some_adapters")))
+        if needs_guids and not all(each.node_guid for each in adapters):
+            raise TooOld("the daemon is too old for --node-name-map; run `acme restart`")
+        return adapters, read_reply(list[str], reply.get("problems", []))
+    except (NotRunning, NotOurs, TooOld):
         if control.service:
             raise
     import trio
@@ -86,44 +102,91 @@ def read_adapters(control: Control) -> list[Adapter]:
         raise Failure(f"cannot list the adapters: {error}") from None
 
 
-def host_of(description: str) -> str | None:
-    """The host that a node description names, if it names one."""
-    match = _DESCRIPTION.fullmatch(description.strip())
-    if not match or _NUMERIC.fullmatch(match[1]) or guess(match[1]).format != "n":
-        return None
-    return None if match[1].lower().partition(".")[0] == "localhost" else match[1]
+def _renamed(adapter: Adapter, names: Mapping[int, str]) -> Adapter:
+    """Such maps hold node GUIDs. A port's GUID is taken too, as `ibstat` shows both."""
+    port_guid = int.from_bytes(Gid(adapter.gid).packed[8:], "big")
+    name = names.get(port_guid) or names.get(int(adapter.node_guid or "0", 16))
+    return attrs.evolve(adapter, description=printable(name)) if name else adapter
 
 
-def choose_ports(
-    adapters: Iterable[Adapter], wanted: str | None
-) -> tuple[dict[str, Adapter], list[Skipped]]:
-    """Each host's one port, in the order of the names, and the ports that are left out."""
-    by_host = collections.defaultdict(list)
-    skipped = []
-    for adapter in sorted(adapters, key=lambda each: natural_order(each.description.encode())):
-        if host := host_of(adapter.description):
-            by_host[host.lower()].append(adapter)  # the daemon ignores case too
-        else:
-            skipped.append(Skipped(adapter, "its description names no host"))
-    chosen = {}
-    for host, ports in by_host.items():
-        matching = [each for each in ports if not wanted or wanted in _spellings(each)]
-        if len(matching) == 1:
-            chosen[host] = matching[0]
-        elif not matching:
-            skipped += [Skipped(each, f"{host} has no active {wanted}") for each in ports]
-        else:
-            reason = f"{host} has {len(matching)} ports"
-            if len({_spellings(each)[1] for each in matching}) > 1:
-                reason += "; choose one with --adapter"
-            skipped += [Skipped(each, reason) for each in matching]
-    return chosen, skipped
+def _our_numbers(control: Control, hosts: Mapping[str, Sequence[Rail]]) -> dict[str, int]:
+    """By label, the N of each name HOST-N that the daemon on this node has."""
+    addresses = collections.defaultdict(list)
+    with contextlib.suppress(Failure):
+        for endpoint in control.status().endpoints:
+            addresses[endpoint.gid] += [each.lower() for each in endpoint.addresses]
+    return {
+        rail.label: int(number)
+        for host, rails in hosts.items()
+        for rail in rails
+        for name, _, number in (each.rpartition("-") for each in addresses[rail.adapter.gid])
+        if name == host.partition(".")[0] and number.isdecimal()
+    }
 
 
-def _spellings(adapter: Adapter) -> tuple[str, str]:
-    """What `--adapter` may call this port."""
-    device = "".join(adapter.description.split()[1:])
-    return device, f"{device}/{adapter.port}"
+class _HostsFile:
+    """The port for each name, in the order of the hosts, and the ports that are left out."""
+
+    def __init__(self, adapters: Iterable[Adapter]) -> None:
+        self.names: dict[str, Adapter] = {}
+        self.skipped: list[tuple[Adapter, str]] = []
+        self.on_one_port: list[str] = []  # the hosts whose IP address has only one port to be on
+        self.hosts: dict[str, list[Rail]] = collections.defaultdict(list)
+        for adapter in sorted(adapters, key=lambda each: natural_order(each.description.encode())):
+            if found := read_description(adapter.description):
+                # The daemon ignores case too.
+                self.hosts[found.host.lower()].append(Rail(adapter, found.devices))
+            else:
+                reason = "its description names no host; name it with --node-name-map"
+                self.skipped.append((adapter, reason))
+
+    def add_one_rail(self, wanted: str) -> None:
+        for host, rails in self.hosts.items():
+            matching = [rail for rail in rails if rail.is_called(wanted)]
+            if len(matching) == 1:
+                self._add_only_port(host, matching[0])
+            elif matching:
+                self._skip(matching, _count_ports(host, matching))
+            else:
+                self._skip(rails, f"{host} has no active {wanted}")
+
+    def add_every_rail(self, our_numbers: Mapping[str, int], *, is_complete: bool) -> None:
+        """Unless the list `is_complete`, a host may have more ports, and an earlier one."""
+        for host, rails in self.hosts.items():
+            if len(rails) == 1 and is_complete:
+                self._add_only_port(host, rails[0])
+            elif numbers := numbers_of(rails, our_numbers):
+                self._add_numbered(host, dict(sorted(zip(numbers, rails))), is_complete)
+            elif len(rails) == 1:
+                self._skip(rails, f"{host} may have a port on the missing subnet too")
+            else:
+                self._skip(rails, _count_ports(host, rails, is_numbering=True))
+
+    def _add_only_port(self, host: str, rail: Rail) -> None:
+        self.names[host] = rail.adapter
+        self.on_one_port.append(host)
+
+    def _add_numbered(self, host: str, rails: Mapping[int, Rail], is_complete: bool) -> None:
+        if is_complete or 1 in rails:
+            self.names[host] = rails[min(rails)].adapter
+        for number, rail in rails.items():
+            name = f"{host.partition('.')[0]}-{number}"
+            if name in self.hosts or name in self.names:
+                self._skip([rail], f"{name} is another host's name too")
+            else:
+                self.names[name] = rail.adapter
+
+    def _skip(self, rails: Iterable[Rail], reason: str) -> None:
+        self.skipped += [(rail.adapter, reason) for rail in rails]
+
+
+def _count_ports(host: str, rails: Sequence[Rail], *, is_numbering: bool = False) -> str:
+    reason = f"{host} has {len(rails)} ports"
+    if len({rail.label for rail in rails}) == 1:
+        return reason
+    if is_numbering:
+        reason += ", and only a node like it knows their numbers; run this on one with ibacm, or"
+    return f"{reason}{'' if is_numbering else ';'} choose one with --adapter"
 
 
 def _ip_addresses(names: Mapping[str, str], timeout: float) -> dict[str, str]:
@@ -139,29 +202,46 @@ def _ip_addresses(names: Mapping[str, str], timeout: float) -> dict[str, str]:
 
 
 def _print_hosts(control: Control, arguments: argparse.Namespace) -> int:
-    hosts, skipped = choose_ports(read_adapters(control), arguments.adapter)
-    names = {host: apply_template(arguments.name, host) for host in hosts if arguments.name}
+    try:
+        name_map = {} if arguments.node_name_map is None else read_name_map(arguments.node_name_map)
+    except ValueError as error:
+        raise Failure(error, Exit.USAGE) from None
+    adapters, problems = _read_subnets(control, needs_guids=bool(name_map))
+    file = _HostsFile(_renamed(each, name_map) for each in adapters)
+    if arguments.adapter:
+        file.add_one_rail(arguments.adapter)
+    else:
+        file.add_every_rail(_our_numbers(control, file.hosts), is_complete=not problems)
+    wanted = [host for host in file.hosts if host in file.names and arguments.name]
+    names = {host: apply_template(arguments.name, host) for host in wanted}
+    # Nothing says which of several ports has the address.
+    several = [names.pop(host) for host in sorted(names.keys() - file.on_one_port)]
     ips = _ip_addresses(names, control.timeout)
     unresolved = [name for host, name in names.items() if host not in ips]
     if arguments.json:
         print_json(
             {
-                "ok": bool(hosts),
+                "ok": bool(file.names),
                 "hosts": [
-                    {"name": host, "ip": ips.get(host), **to_json(adapter)}
-                    for host, adapter in hosts.items()
+                    {"name": name, "ip": ips.get(name), **to_json(adapter)}
+                    for name, adapter in file.names.items()
                 ],
-                "skipped": [{**to_json(adapter), "reason": reason} for adapter, reason in skipped],
-                "unresolved": unresolved,
+                "skipped": [{**to_json(each), "reason": reason} for each, reason in file.skipped],
+                "unresolved": unresolved + several,
+                "problems": problems,
             }
         )
-        return 0 if hosts else 1
-    for host, adapter in hosts.items():
-        for address in filter(None, [host, ips.get(host)]):
+        return 0 if file.names else 1
+    for name, adapter in file.names.items():
+        for address in filter(None, [name, ips.get(name)]):
             print(address, printable(adapter.gid))
-    for adapter, reason in skipped:
+    for problem in problems:
+        complain(f"a subnet is missing: {problem}")
+    for adapter, reason in file.skipped:
         where = f"LID {adapter.lid}, port {adapter.port}"
         complain(f'left out {adapter.gid} ({where}, "{adapter.description}"): {reason}')
     if unresolved:
         complain(f"no IP address of its own for {fold(unresolved)}")
-    return 0 if hosts else 1
+    if several:
+        complain(f"left out the IP address of {fold(several)}; name its port with --adapter")
+    return 0 if file.names else 1

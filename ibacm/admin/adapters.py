@@ -61,6 +61,7 @@ async def _fetch(device: Device, port: int, state: PortState) -> list[Adapter]:
             port=record.port,
             description=printable(record.description.partition(b"\0")[0]),
             node_guid=f"{record.node_guid:#018x}",
+            port_count=record.port_count,
         )
         for record in await fetch_nodes(device, port, state)
     ]

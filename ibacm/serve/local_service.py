@@ -80,7 +80,9 @@ async def serve_kernel(
     """
     log, events = context.log, context.events
     sock.setblocking(False)
-    service = LocalService(functools.partial(netlink.send, sock), resolver, context.host, log, waiting)
+    service = LocalService(
+        functools.partial(netlink.send, sock), resolver, context.host, log, waiting
+    )
     if not (context.options.kernel_requests and _join(sock, log)):
         # The kernel waits for any member of the group, and systemd may keep this socket open.
         netlink.set_membership(sock, ls_messages.GROUP, False)

@@ -1,6 +1,7 @@
 """`acme hosts`, and `acme cache warm` on a cluster whose IPoIB names are not its host names."""
 
 import pytest
+import trio
 
 from ib_acme import cli
 from ib_acme.commands import hosts, warm
@@ -44,6 +45,24 @@ async def test_the_daemon_loads_what_it_prints(desk, mock_clock, name_service, t
         ("gpu-01.example.com ibp59s0", "gpu-01.example.com"),
         ("node7 HCA-1", "node7"),
         ("node7", "node7"),
+        ("gb1 ibP2p3s0", "gb1"),
+        ("gb1 ibP16p3s0f1v2", "gb1"),
+        ("node7 ibs1f0", "node7"),
+        ("node7 ibx0002c90300001234", "node7"),
+        ("node7 mlx5_ib0", "node7"),
+        ("node7 rail-3", "node7"),
+        ("node7 hca1", "node7"),
+        ("node7 HCA-1 (mlx5_0)", "node7"),
+        ("node7:mlx5_0", "node7"),
+        ("node7/mlx5_0 port 1", "node7"),
+        ("db01 S 192.0.2.1,192.0.2.2 HCA-1", "db01"),
+        ("ib1 mlx5_0", "ib1"),
+        (" mlx5_0", None),
+        (" HCA-1", None),
+        ("mlx5_0 node7", None),
+        ("rack1 node7 mlx5_0", None),
+        ("MT25408 ConnectX Mellanox Technologies", None),
+        ("Generic HCA", None),
         ("", None),
         ("MT4123 ConnectX6   Mellanox Technologies", None),
         ("Mellanox Technologies Aggregation Node", None),
@@ -69,34 +88,135 @@ async def test_a_description_stays_text(desk, mock_clock):
     assert (ran.status, ran.out) == (0, "host1 fe80::200:0:0:101\n")
     assert ran.err == (
         r'acme: left out fe80::200:0:0:201 (LID 12, port 1, "x fe80::9\nlogin\x1b[2J"):'
-        " its description names no host\n"
+        " its description names no host; name it with --node-name-map\n"
     )
 
 
-async def test_a_host_with_several_ports_is_reported_until_one_is_chosen(desk, mock_clock):
+async def listed(desk, *flags):
+    result = (await desk.acme("hosts", "--json", *flags)).json
+    reasons = {each["reason"] for each in result["skipped"]}
+    return {each["name"]: each["gid"] for each in result["hosts"]}, reasons
+
+
+def own_names(*nodes):
+    return {
+        text: endpoint.info.state.gid
+        for node in nodes
+        for endpoint in node.endpoints
+        for address, text in endpoint.addresses.items()
+        if not address.is_ip
+    }
+
+
+def describe_rails(node, *devices):
+    for port, device in zip(node.rails, devices):
+        port.adapter.description = f"{node.name} {device}"
+
+
+async def test_every_rail_has_the_name_that_its_daemon_uses(desk, mock_clock, name_service):
+    nodes = [
+        await desk.open(desk.cluster.add(rails=(3, 1))),
+        *await desk.cluster.start_hosts(2, rails=(3, 1)),
+    ]
+    nodes[1].change_rail(1, active=False)
+    await trio.sleep(1)
+    assert len(own_names(*nodes)) == 14
+    assert await listed(desk) == (own_names(*nodes), set())
+    name_service["host2-ib"] = "192.0.2.2"
+    ran = await desk.acme("hosts", "--name", "{}-ib")
+    assert "192.0.2.2" not in ran.out
+    assert "IP address of host[1-3]-ib; name its port with --adapter" in ran.err
+    ran = await desk.acme("hosts", "--name", "{}-ib", "--adapter", "ibsim0")
+    assert f"192.0.2.2 {nodes[1].gid}" in ran.out
+
+
+async def test_ports_named_by_slot_are_numbered_as_on_this_node(desk, mock_clock):
+    nodes = [
+        await desk.open(desk.cluster.add(rails=(4,))),
+        *await desk.cluster.start_hosts(1, rails=(4,)),
+    ]
+    for node in nodes:
+        describe_rails(node, "ibp3s0", "ibP2p3s0", "ibP16p3s0", "ibP18p3s0")
+        node.change_rail(1, active=False)  # as invisible to the SA as an Ethernet port
+    describe_rails(desk.cluster.add(rails=(2,)), "ibp3s0", "ibp94s0")
+    await trio.sleep(1)
+    names, (reason,) = await listed(desk)
+    assert names == own_names(*nodes)
+    assert reason.startswith("host3 has 2 ports, and only a node like it knows their numbers")
+
+
+@pytest.mark.parametrize(("silent", "numbers"), [(0, ["-3"]), (1, ["", "-1", "-2"])])
+async def test_a_silent_subnet_does_not_stop_the_others(desk, autojump_clock, silent, numbers):
+    nodes = [
+        await desk.open(desk.cluster.add(rails=(2, 1))),
+        *await desk.cluster.start_hosts(1, rails=(2, 1)),
+    ]
+    names = own_names(*nodes)
+    desk.cluster.subnets[silent].sa.is_running = False
+    ran = await desk.acme("hosts")
+    wanted = [node.name + number for node in nodes for number in numbers]
+    assert (ran.status, ran.out) == (0, "".join(f"{name} {names[name]}\n" for name in wanted))
+    assert f"acme: a subnet is missing: ibsim{2 * silent} port 1: no reply in 16 s" in ran.err
+
+
+async def test_unclear_ports_are_reported_until_one_is_chosen(desk, mock_clock):
     await desk.open()
-    rails = [describe(desk.cluster.add(), text) for text in ("gpu mlx5_0", "GPU mlx5_1")]
-    dual = describe(desk.cluster.add(), "dual mlx5_1")
+    rails = [describe(desk.cluster.add(), text) for text in ("gpu HCA-1", "GPU HCA-2", "gpu-1")]
+    dual = describe(desk.cluster.add(), "dual.example mlx4_1")
     second = dual.machine.add_port(dual.port.adapter, 0x999, 99)
     for _ in range(2):
-        describe(desk.cluster.add(), "clone mlx5_1")
-
-    async def listed(*flags):
-        result = (await desk.acme("hosts", "--json", *flags)).json
-        reasons = {each["reason"] for each in result["skipped"]}
-        return {each["name"]: each["gid"] for each in result["hosts"]}, reasons
-
-    choose = " has 2 ports; choose one with --adapter"
-    assert await listed() == (
-        {"host1": "fe80::200:0:0:101"},
-        {"gpu" + choose, "dual" + choose, "clone has 2 ports"},
+        describe(desk.cluster.add(), "clone mlx4_1")
+    assert await listed(desk) == (
+        {
+            **{"dual.example": dual.gid, "dual-3": dual.gid, "dual-4": second.state.gid},
+            **{"gpu": rails[0].gid, "gpu-2": rails[1].gid, "gpu-1": rails[2].gid},
+            "host1": "fe80::200:0:0:101",
+        },
+        {"gpu-1 is another host's name too", "clone has 2 ports"},
     )
-    assert await listed("--adapter", "mlx5_1") == (
-        {"gpu": rails[1].gid},
-        {"host1 has no active mlx5_1", "dual" + choose, "clone has 2 ports"},
-    )
-    assert (await listed("--adapter", "mlx5_1/2"))[0] == {"dual": second.state.gid}
+    assert (await listed(desk, "--adapter", "HCA-2"))[0] == {"gpu": rails[1].gid}
+    assert (await listed(desk, "--adapter", "mlx4_1"))[1] >= {
+        "host1 has no active mlx4_1",
+        "dual.example has 2 ports; choose one with --adapter",
+        "clone has 2 ports",
+    }
+    assert (await listed(desk, "--adapter", "mlx4_1/2"))[0] == {"dual.example": second.state.gid}
     assert (await desk.acme("hosts", "--adapter", "mlx5_9")).status == 1
+
+
+async def test_a_node_name_map_replaces_descriptions(desk, mock_clock, tmp_path):
+    await desk.open()
+    nodes = [describe(desk.cluster.add(), "localhost mlx5_0") for _ in range(4)]
+    (tmp_path / "map").write_text(
+        '# GUID   Node Name\n0x0008f10400411a08 "SW1 (Rack #3) Voltaire 9024D"\n\n'
+        '0x0200000000000200 "oss1"  # by node GUID\n0x0200000000000200 "later"\n'
+        '0x0200000000000301\t"gpu mlx5_0"\n144115188075856896 gpu mlx5_1\n'
+    )
+    assert await listed(desk, "--node-name-map", str(tmp_path / "map")) == (
+        {
+            **{"gpu": nodes[1].gid, "gpu-1": nodes[1].gid, "gpu-2": nodes[2].gid},
+            **{"host1": "fe80::200:0:0:101", "oss1": nodes[0].gid},
+        },
+        {"its description names no host; name it with --node-name-map"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('0x1 "a"\n0002c90300001234 "b"', "map:2: expected a line such as 0x"),
+        ('"node1" 0x0002c90300001234', "map:1: expected a line such as 0x"),
+        ("0x0002c90300001234,node1", "map:1: expected a line such as 0x"),
+        ("# nothing", "map names no node"),
+        (None, "map cannot be read: No such file"),
+    ],
+)
+async def test_a_bad_node_name_map_is_refused(desk, mock_clock, tmp_path, text, message):
+    await desk.open()
+    if text:
+        (tmp_path / "map").write_text(text)
+    ran = await desk.acme("hosts", "--node-name-map", str(tmp_path / "map"))
+    assert (ran.status, ran.out, message in ran.err) == (2, "", True)
 
 
 async def test_hosts_says_why_it_cannot_ask(desk, mock_clock, become):
