@@ -218,6 +218,8 @@ class Adapter:
     lid: int
     port: int
     description: str  # whatever that node's root wrote, with control characters escaped
+    node_guid: Optional[str] = None
+    port_count: Optional[int] = None  # of its adapter
 
 
 @attrs.frozen(kw_only=True)

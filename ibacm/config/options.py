@@ -69,6 +69,7 @@ class Options:
     announce: bool = _option(True, values.YES_OR_NO)
     route_key: str = _option("none", choice("none", "service_id"))
     negative_timeout: int = _option(5, number("a whole number of seconds, or 0 for off", 0))
+    kernel_requests: bool = _option(True, values.YES_OR_NO)
     route_prefetch: str = _option("no", choice("no", "yes", "all", false="no", true="yes"))
     prefetch_spread: int | None = _option(None, values.SECONDS_OR_AUTO)
     route_audit: int = _option(60, number("a whole number of seconds, or 0 for off", 0))

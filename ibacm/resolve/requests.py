@@ -32,6 +32,7 @@ class PathRequest:
     remote: bool = False
     device_port: tuple[str, int] | None = None  # the kernel names the port that it means
     caller: Caller = Caller.CLIENT
+    lacks_tid: bool = False  # as all of librdmacm's requests do, and none of libacm's
 
 
 Request = Union[AddressRequest, PathRequest]

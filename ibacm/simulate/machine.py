@@ -8,7 +8,7 @@ import trio
 
 from libacm.addresses import Address, AddressType, Gid
 
-from ..base.host import InterfaceAddress
+from ..base.host import InterfaceAddress, NetworkChange
 from ..base.waiting import Signal
 from ..config.addresses import AddressLine
 from ..fabric.interface import FIRST_MULTICAST_LID, PortState
@@ -48,6 +48,8 @@ class SimulatedMachine:
         self.neighbours: dict[Address, Gid] = {}
         self.interfaces: list[InterfaceAddress] = []
         self.rails: list[SimulatedPort] = []
+        self.network_descriptors = ()
+        self._network_change = NetworkChange()
         self._network_changed = Signal()
         self._devices_changed = Signal()
         for each in subnet, *more_rails:
@@ -112,6 +114,16 @@ class SimulatedMachine:
         self._devices_changed.set()
 
     def note_network_change(self) -> None:
+        self._network_change = NetworkChange(True, self._network_change.neighbours)
+        self._network_changed.set()
+
+    def set_neighbour(self, ip: Address, gid: Gid | None) -> None:
+        """Change an entry of the neighbour table, or remove it, with the kernel's event."""
+        self.neighbours.pop(ip, None)
+        if gid:
+            self.neighbours[ip] = gid
+        change = self._network_change
+        self._network_change = NetworkChange(change.routing, change.neighbours | {ip})
         self._network_changed.set()
 
     def interface_addresses(self) -> list[InterfaceAddress]:
@@ -129,8 +141,20 @@ class SimulatedMachine:
         await trio.lowlevel.checkpoint()
         return self.neighbours.get(ip)
 
-    async def wait_network_change(self) -> None:
-        await self._network_changed.wait()
+    def follow_neighbours(self) -> None:
+        """`neighbours` is the table itself, so it is always current."""
+
+    def known_neighbours(self, port_gid: Gid, pkey: int) -> dict[Address, Gid]:
+        return self.neighbours
+
+    def take_network_change(self) -> NetworkChange:
+        change, self._network_change = self._network_change, NetworkChange()
+        return change
+
+    async def wait_network_change(self) -> NetworkChange:
+        while not self._network_change:
+            await self._network_changed.wait()
+        return self.take_network_change()
 
     async def wait_device_change(self) -> None:
         await self._devices_changed.wait()

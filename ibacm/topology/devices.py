@@ -202,8 +202,22 @@ class Devices:
 
     async def _serve(self, adapter: _Adapter, device: Device, scope: trio.CancelScope) -> None:
         problem = ""
+
+        def fail(error: FabricError) -> None:
+            nonlocal problem
+            problem = str(error)
+            self._shut(adapter)
+            self.arrange(changed=True)
+
+        def take_waiting() -> None:
+            try:
+                if adapter.device is device and (numbers := device.take_events()):
+                    self._take_events(adapter, device, numbers)
+            except FabricError as error:
+                fail(error)
+
         try:
-            with scope:
+            with scope, self._context.events.watch(device.event_descriptors, take_waiting):
                 async with trio.open_nursery() as nursery:
                     for number in adapter.ports:
                         nursery.start_soon(self._serve_port, adapter, device, number)
@@ -211,9 +225,7 @@ class Devices:
                         while True:
                             self._take_events(adapter, device, await device.wait_event())
                     except FabricError as error:
-                        problem = str(error)
-                        self._shut(adapter)
-                        self.arrange(changed=True)
+                        fail(error)
         finally:
             device.close()
         if problem:

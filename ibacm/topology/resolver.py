@@ -13,7 +13,7 @@ from libacm.wire import Status
 
 from ..base.context import Context
 from ..base.counters import Count
-from ..fabric.interface import Fabric, PortState
+from ..fabric.interface import PARTITION_MASK, Fabric, PortState
 from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
 from .devices import Devices
 from .endpoint import Endpoint
@@ -86,6 +86,10 @@ class Resolver:
         endpoint = self.endpoint_for(request)
         if endpoint is None:
             return Status.ESRCADDR
+        if _may_mean_any_partition(request, endpoint.info.state):
+            if request.lacks_tid:
+                return Status.ENODATA  # librdmacm then asks the kernel, which knows the P_Key
+            reply = functools.partial(_for_this_client_only, reply)
         endpoint.resolve_path(request, reply)
         return Status.SUCCESS
 
@@ -120,6 +124,22 @@ class Resolver:
 
 def _name_the_source(reply: Reply, source: Address, answer: Answer) -> None:
     reply(attrs.evolve(answer, chosen_source=source))
+
+
+def _may_mean_any_partition(request: PathRequest, port: PortState) -> bool:
+    """Whether it is like `rdma_resolve_route`'s, on a port that is in several partitions.
+
+    That sends two GIDs, and leaves out the job's P_Key. `ib_acme -f g` also sets `num_paths`.
+    """
+    path = request.path
+    if request.query_sa or path.sgid == NO_GID or path.pkey or path.num_paths or path.dlid:
+        return False
+    return len({pkey & PARTITION_MASK for pkey in port.pkeys} - {0}) > 1
+
+
+def _for_this_client_only(reply: Reply, answer: Answer) -> None:
+    """The hit loop ignores transaction IDs, so it would give librdmacm this answer too."""
+    reply(attrs.evolve(answer, entry=None))
 
 
 def _prefer_default(endpoints: list[Endpoint]) -> Endpoint | None:

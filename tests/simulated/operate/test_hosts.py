@@ -146,13 +146,16 @@ async def test_ports_named_by_slot_are_numbered_as_on_this_node(desk, mock_clock
 
 
 @pytest.mark.parametrize(("silent", "numbers"), [(0, ["-3"]), (1, ["", "-1", "-2"])])
-async def test_a_silent_subnet_does_not_stop_the_others(desk, autojump_clock, silent, numbers):
+async def test_a_silent_subnet_does_not_stop_the_others(
+    desk, mock_clock, silent, numbers
+):
     nodes = [
         await desk.open(desk.cluster.add(rails=(2, 1))),
         *await desk.cluster.start_hosts(1, rails=(2, 1)),
     ]
     names = own_names(*nodes)
     desk.cluster.subnets[silent].sa.is_running = False
+    mock_clock.rate = 50
     ran = await desk.acme("hosts")
     wanted = [node.name + number for node in nodes for number in numbers]
     assert (ran.status, ran.out) == (0, "".join(f"{name} {names[name]}\n" for name in wanted))

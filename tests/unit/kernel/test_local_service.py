@@ -12,6 +12,7 @@ import trio
 from ibacm.base.context import Context
 from ibacm.base.host import InterfaceAddress
 from ibacm.base.limits import Limits
+from ibacm.cache.policy import Caller
 from ibacm.config.load import Config
 from ibacm.config.options import Options
 from ibacm.kernel import ipoib, ls_messages, netlink
@@ -80,7 +81,7 @@ def test_all_that_is_asked_reaches_the_resolver(rig, path_use, reversible):
         0x0106_1D2F, THEIRS, OURS, traffic_class=0x20, num_paths=1, pkey=0x8001, qos_class=0x123
     )
     path = attrs.evolve(path, reversible=reversible)
-    assert request == PathRequest(path, device_port=("dummy_ib0", 1))
+    assert request == PathRequest(path, device_port=("dummy_ib0", 1), caller=Caller.KERNEL)
     assert bytes(request.path)[52:54] == b"\x12\x30"
 
 
@@ -90,7 +91,7 @@ def test_an_ip_is_resolved_from_the_interface_that_the_kernel_names(rig):
     rig.addresses.pop()
     rig.replies_to(v6)
     assert rig.requests == [
-        AddressRequest(Address.of(ip), Address.of(source))
+        AddressRequest(Address.of(ip), Address.of(source), caller=Caller.KERNEL)
         for ip, source in [
             ("203.0.113.9", "198.51.100.1"),
             ("2001:db8:2::9", "2001:db8:1::1"),
