@@ -15,7 +15,7 @@ import trio
 from .admin.remote import NodeQueries
 from .admin.status import Reloaded, changed_options
 from .base.context import Context
-from .base.host import Host
+from .base.host import Host, NetworkChange
 from .base.limits import Limits
 from .config.load import Config
 from .config.options import Options
@@ -90,9 +90,10 @@ class Daemon:
             if sockets.kernel:
                 from .serve.local_service import serve_kernel
 
-                host, log = self.context.host, self.context.log
                 waiting = handover.kernel_requests(sockets.kernel) if handover else None
-                nursery.start_soon(serve_kernel, sockets.kernel, self.resolver, host, log, waiting)
+                nursery.start_soon(
+                    serve_kernel, sockets.kernel, self.resolver, self.context, waiting
+                )
             if sockets.clients:
                 await nursery.start(self.server.run, sockets.clients, handover)
             task_status.started()
@@ -132,6 +133,18 @@ class Daemon:
         return Reloaded(files, changed_options(options, before), needs_restart, problems)
 
     async def _follow_the_network(self) -> NoReturn:
-        while True:
-            await self.context.host.wait_network_change()
+        host = self.context.host
+
+        def take_waiting() -> None:
+            self._take_network_change(host.take_network_change())
+
+        with self.context.events.watch(host.network_descriptors, take_waiting):
+            while True:
+                self._take_network_change(await host.wait_network_change())
+
+    def _take_network_change(self, change: NetworkChange) -> None:
+        if change.routing:
             self.resolver.devices.read_interfaces()
+        if change.neighbours:
+            for endpoint in self.resolver.endpoints:
+                endpoint.neighbours.check(change.neighbours)

@@ -75,7 +75,8 @@ def parse_resolve(request: bytes, remote: bool) -> Request:
         if flags & wire.QUERY_SA and len(request) != _ENTRY_END:
             raise Refused(Status.EINVAL)
         path = PATH_RECORD.decode(entries[0].data)
-        return PathRequest(path, bool(flags & wire.NODELAY), bool(flags & wire.QUERY_SA), remote)
+        nodelay, query_sa = bool(flags & wire.NODELAY), bool(flags & wire.QUERY_SA)
+        return PathRequest(path, nodelay, query_sa, remote, lacks_tid=not any(request[8:16]))
     source = destination = None
     nodelay = recheck = False
     for entry in entries:

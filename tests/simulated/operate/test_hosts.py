@@ -1,7 +1,7 @@
 """`acme hosts`, and `acme cache warm` on a cluster whose IPoIB names are not its host names."""
 
 import pytest
-import trio
+import trio.testing
 
 from ib_acme import cli
 from ib_acme.commands import hosts, warm
@@ -119,7 +119,7 @@ async def test_every_rail_has_the_name_that_its_daemon_uses(desk, mock_clock, na
         *await desk.cluster.start_hosts(2, rails=(3, 1)),
     ]
     nodes[1].change_rail(1, active=False)
-    await trio.sleep(1)
+    await trio.testing.wait_all_tasks_blocked()
     assert len(own_names(*nodes)) == 14
     assert await listed(desk) == (own_names(*nodes), set())
     name_service["host2-ib"] = "192.0.2.2"
@@ -139,16 +139,14 @@ async def test_ports_named_by_slot_are_numbered_as_on_this_node(desk, mock_clock
         describe_rails(node, "ibp3s0", "ibP2p3s0", "ibP16p3s0", "ibP18p3s0")
         node.change_rail(1, active=False)  # as invisible to the SA as an Ethernet port
     describe_rails(desk.cluster.add(rails=(2,)), "ibp3s0", "ibp94s0")
-    await trio.sleep(1)
+    await trio.testing.wait_all_tasks_blocked()
     names, (reason,) = await listed(desk)
     assert names == own_names(*nodes)
     assert reason.startswith("host3 has 2 ports, and only a node like it knows their numbers")
 
 
 @pytest.mark.parametrize(("silent", "numbers"), [(0, ["-3"]), (1, ["", "-1", "-2"])])
-async def test_a_silent_subnet_does_not_stop_the_others(
-    desk, mock_clock, silent, numbers
-):
+async def test_a_silent_subnet_does_not_stop_the_others(desk, mock_clock, silent, numbers):
     nodes = [
         await desk.open(desk.cluster.add(rails=(2, 1))),
         *await desk.cluster.start_hosts(1, rails=(2, 1)),
