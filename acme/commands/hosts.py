@@ -111,7 +111,7 @@ def _renamed(adapter: Adapter, names: Mapping[int, str]) -> Adapter:
 
 def _our_numbers(control: Control, hosts: Mapping[str, Sequence[Rail]]) -> dict[str, int]:
     """By label, the N of each name HOST-N that the daemon on this node has."""
-    addresses = collections.defaultdict(list)
+    addresses: dict[str, list[str]] = collections.defaultdict(list)
     with contextlib.suppress(Failure):
         for endpoint in control.status().endpoints:
             addresses[endpoint.gid] += [each.lower() for each in endpoint.addresses]
