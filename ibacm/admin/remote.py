@@ -28,7 +28,7 @@ from .node_schema import CacheContents, CachedAddress, NodeStatus, Question
 from .schema import to_json
 from .status import endpoint_statuses, identify, missing_ports, port_statuses, unserved_addresses
 
-_OPTIONS = "observe", "addr_prot", "route_prot", "min_mtu", "min_rate"
+_OPTIONS = "observe", "kernel_requests", "addr_prot", "route_prot", "min_mtu", "min_rate"
 _MAX_BODY = wire.MAX_REPLY - wire.HEADER.size
 _MAX_ITEMS = 1024  # of each list; fewer if the reply would not fit
 # However often it is asked for, the status is collected at most ten times a second.

@@ -203,7 +203,7 @@ class Service:
             [name_of(sock) for sock in sockets.clients],
             functools.partial(self._reload, daemon),
             [name_of(sock) for sock in sockets.metrics],
-            serves_kernel=sockets.kernel is not None,
+            serves_kernel=bool(sockets.kernel and daemon.context.options.kernel_requests),
             under_systemd=self._launch.under_systemd,
             restart=functools.partial(self._restart, daemon),
             restarts=self._handover.journal.restarts,

@@ -58,7 +58,8 @@ class NodeSockets:
         self.control = self.listeners.open_control(take(Role.CONTROL))
 
         self.kernel = units_kernel or next(iter(take(Role.KERNEL)), None)
-        self.kernel = self.kernel or local_service.open_socket(log)
+        if options.kernel_requests and not self.kernel:
+            self.kernel = local_service.open_socket(log)
         if self.kernel:
             cleanup.enter_context(self.kernel)
         for fd in inherited.pop(Role.KERNEL, []):  # the unit has gained one since

@@ -60,7 +60,7 @@ async def test_a_peers_address_ends_when_the_table_has_it_elsewhere(
 ):
     host1, host2, host3 = await cluster.add().start(), cluster.add(), cluster.add()
     host2.machine.interfaces.append(InterfaceAddress(IP, host2.gid, 0xFFFF))
-    await host2.start()
+    await host2.start(announce=True)
     await trio.sleep(60)
     if was_asked_for:
         assert (await host1.path(VIP)).dgid == host2.gid

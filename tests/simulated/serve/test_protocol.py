@@ -52,7 +52,7 @@ WAYS_TO_HOST2 = {
     "path by DGID": resolve(path(dgid=GID2)),
     "path by both": resolve(path(dlid=12, dgid=GID2)),
     "path from an SLID": resolve(path(dlid=12, slid=11)),
-    "path from an SGID": resolve(path(dgid=GID2, sgid=GID1)),
+    "path from an SGID": resolve(path(dgid=GID2, sgid=GID1, reversible=True, num_paths=1)),
     "path with a limited P_Key": resolve(path(dlid=12, pkey=0x7FFF)),
 }
 
