@@ -121,6 +121,14 @@ groups:
           summary: "{{ $labels.instance }} serves paths that the SA has not confirmed"
           description: See the SUSPECT entries of `acme cache list`, and the subnet manager.
 
+      # One alert for the cluster: a new QoS policy is found by every node that runs a job.
+      - alert: IbacmAuditMismatch
+        expr: count(sum by (instance) (increase(ibacm_audit_mismatches_total[30m])) > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes whose cached paths differed from the SA's: {{ $value }}"
+          description: If the SM's configuration has changed, run `acme cache recheck` on all nodes.
+
       - alert: IbacmManyErrors
         expr: >
           rate(ibacm_daemon_error_total[5m]) / rate(ibacm_daemon_resolve_total[5m]) > 0.1

@@ -181,3 +181,16 @@ async def test_the_kernel_gets_no_unchecked_row_of_a_sampled_table(
     cluster.subnet.sa.is_running = sa_answers
     answer = await node.ask(peers[-1].gid, caller=Caller.KERNEL)
     assert answer.path.dlid == 900 if sa_answers else (answer.status and answer.seconds <= 1)
+
+
+async def test_behind_a_dead_sa_the_checks_of_a_route_end_when_it_expires(autojump_clock, cluster):
+    node, peer = await cluster.add().start(route_timeout=1), cluster.add()
+    await node.path(peer.gid)
+    cluster.subnet.sa.is_running = False
+    node.change()
+    await trio.sleep(1)
+    assert (await node.path(peer.gid)).dlid == peer.lid
+    await trio.sleep(90)
+    cluster.packets.clear()
+    await trio.sleep(HOUR)
+    assert (node.path_queries(), node.endpoints[0].lookups.active) == ([], {})

@@ -134,6 +134,7 @@ async def test_a_route_file_is_trusted_as_it_was_unless_rewritten(
     if is_rewritten:
         write_routes(tmp_path / "routes", [11, 40], sl=10)
     await restart(host1, **options)
+    await host1.daemon.resolver.devices.ports[0].preloader.wait()
     assert (await host1.path(GID2)).dlid == 40
     assert len(host1.path_queries()) == (not is_rewritten)
 
@@ -148,6 +149,7 @@ async def test_a_route_file_loaded_after_a_restart_expires_on_time(
     await host1.stop()
     options = write_routes(tmp_path / "routes", [11, 12])
     await host1.start(snapshot=snapshot.encode(document), route_timeout=1, **options)
+    await host1.daemon.resolver.devices.ports[0].preloader.wait()
     assert host1.states()["12"] == "READY"
     await trio.sleep(61)
     assert host1.states()["12"] == "EXPIRED"
@@ -167,6 +169,35 @@ async def test_a_flushed_route_file_is_not_trusted_after_an_sm_restart_in_the_ga
 
     await restart(host1, meanwhile=meanwhile, **options)
     assert (await host1.path(GID2)).dlid == 40
+
+
+async def test_a_restart_serves_its_cache_while_it_reads_a_rewritten_route_file(
+    autojump_clock, cluster, tmp_path, monkeypatch
+):
+    async def slow_thread(function, *arguments, **_):
+        await trio.sleep(30)
+        return function(*arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", slow_thread)
+    options = write_routes(tmp_path / "routes", [11, 12])
+    host1, _ = await cluster.add().start(**options), cluster.add()
+    write_routes(tmp_path / "routes", [11, 12], sl=7)
+    with trio.fail_after(0.1):
+        await restart(host1, gap=0, **options)
+    assert host1.ask(12).path.sl == 3
+    await trio.sleep(61)
+    assert host1.ask(12).path.sl == 7
+
+
+async def test_a_restart_keeps_the_follow_up_fetch(autojump_clock, cluster):
+    options = {"route_prefetch": "yes", "prefetch_spread": 0}
+    host1 = await cluster.add().start(**options)
+    await trio.sleep(100)
+    await restart(host1, gap=0, **options)
+    (fetch,) = host1.daemon.resolver.devices.ports[0].prefetcher.fetches()
+    assert fetch.due_in == pytest.approx(500, abs=1)
+    await trio.sleep(3600)
+    assert cluster.subnet.sa.table_queries == 2
 
 
 def changed(data, change):

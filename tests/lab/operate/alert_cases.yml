@@ -163,3 +163,21 @@ tests:
             exp_annotations:
               summary: "Endpoints that lack their table: 2"
               description: Their jobs ask the fabric for each peer. See `acme status` on one of them.
+
+  # Mismatches make one alert, which ends by itself. A peer that has left makes none.
+  - interval: 1m
+    input_series:
+      - {series: 'ibacm_audit_mismatches_total{instance="n1",device="a"}', values: 0x9 1x50}
+      - {series: 'ibacm_audit_mismatches_total{instance="n1",device="b"}', values: 0x9 1x50}
+      - {series: 'ibacm_audit_mismatches_total{instance="n2",device="a"}', values: 0x9 1x50}
+      - {series: 'ibacm_audit_mismatches_total{instance="n3",device="a"}', values: 0x60}
+      - {series: 'ibacm_audit_changed_peers_total{instance="n3",device="a"}', values: 0+1x60}
+    alert_rule_test:
+      - alertname: IbacmAuditMismatch
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Nodes whose cached paths differed from the SA's: 2"
+              description: If the SM's configuration has changed, run `acme cache recheck` on all nodes.
+      - {alertname: IbacmAuditMismatch, eval_time: 50m, exp_alerts: []}
