@@ -1,24 +1,25 @@
-"""`acme cache`: list, flush, fetch and warm."""
+"""`acme cache`: list, flush, recheck, fetch and warm."""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import math
 
 from ibacm.admin.protocol import MAX_ADDRESSES, Command
-from ibacm.admin.schema import FetchedTable, to_json
+from ibacm.admin.schema import TABLE, EndpointStatus, FetchedTable, to_json
 
 from .. import subcommands
 from ..control import Control, Failure, read_reply
 from ..hosts.destinations import addresses_for, name_template, read_node_sets
-from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described
+from ..subcommands import NO_DAEMON, NOT_PERMITTED, counted, described, duration
 from ..terminal import Parser, complain, print_json
 from .listing import addresses_matching, list_entries
 
 _FETCH_TIMEOUT = 120.0  # a table may take 16 s, and a port fetches its tables in turn
 
 _CACHE = described(
-    "Show, empty or fill the daemon's cache.",
+    "Show, empty, recheck or fill the daemon's cache.",
     ["0  success", "1  failure", NO_DAEMON, NOT_PERMITTED],
     ["acme cache list 'gpu*'", "acme cache flush node7", "acme cache warm 'node[001-128]'"],
 )
@@ -29,7 +30,7 @@ _LIST = described(
     ["acme cache list", "acme cache list '192.0.2.*'", "acme cache list 'node[01-16]' --json"],
     """\
 READY           answered from the cache
-SUSPECT         the port has had an event; checked on its next use
+SUSPECT         in doubt, as after a port event; checked on its next use
 EXPIRED         too old; looked up again on its next use
 FAILED          the lookup has just failed; requests get the same error
 QUERY_ADDR      peers are being asked who has the address
@@ -41,6 +42,13 @@ _FLUSH = described(
     " IP address, and a LID or a GID for every entry that leads there.",
     ["0  done, even if nothing was cached", NO_DAEMON, NOT_PERMITTED],
     ["acme cache flush", "acme cache flush 'node[7-9]' 192.0.2.4 0x1c"],
+)
+_RECHECK = described(
+    "Have every cached route checked with the SA on its next use, as after a change of the SM's"
+    " QoS policy or routing. Addresses are kept. It sends no query, and with `route_prefetch` the"
+    " next table is spread as usual, so it is safe to run on all nodes at once.",
+    ["0  done", NO_DAEMON, NOT_PERMITTED],
+    ["acme cache recheck", "clush -a acme cache recheck"],
 )
 _FETCH = described(
     "Fetch each port's table of routes now, whatever `route_prefetch` says, and wait for it. Do not"
@@ -88,6 +96,11 @@ def main(argv: list[str]) -> int:
     action.set_defaults(command=_flush)
 
     action = subcommands.add_options(
+        actions.add_parser("recheck", help="check each route on its next use", **_RECHECK)
+    )
+    action.set_defaults(command=_recheck)
+
+    action = subcommands.add_options(
         actions.add_parser("fetch", help="fetch all routes in one query", **_FETCH)
     )
     action.set_defaults(command=_fetch)
@@ -122,6 +135,24 @@ def _warm(control: Control, arguments: argparse.Namespace) -> int:
     from .warm import warm  # it imports trio, which the other actions need not wait for
 
     return warm(control, arguments)
+
+
+def _recheck(control: Control, arguments: argparse.Namespace) -> int:
+    endpoints = read_reply(list[EndpointStatus], control.ask(Command.RECHECK).get("endpoints"))
+    rows = []
+    for endpoint in endpoints:
+        waits = (each.next_fetch_seconds for each in endpoint.sources if each.kind == TABLE)
+        wait = next(waits, None)
+        identity = {"device": endpoint.device, "port": endpoint.port, "pkey": endpoint.pkey}
+        rows.append({**identity, "next_fetch_seconds": wait})
+        if not arguments.json:
+            table = "" if wait is None else f"; next table in {duration(math.ceil(wait))}"
+            print(f"{endpoint.name}: each route will be checked on its next use{table}")
+    if arguments.json:
+        print_json({"ok": True, "endpoints": rows})
+    elif not rows:
+        print("there is no endpoint, so nothing is cached")
+    return 0
 
 
 def _fetch(control: Control, arguments: argparse.Namespace) -> int:

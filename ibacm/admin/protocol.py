@@ -34,6 +34,7 @@ class Command(enum.Enum):
     LIST = "list"
     FLUSH = "flush"
     DROP = "drop"  # a flush in which a LID or a GID stands only for its own entry
+    RECHECK = "recheck"
     RELOAD = "reload"
     RESTART = "restart"
     FETCH = "fetch"

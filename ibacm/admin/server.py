@@ -25,7 +25,7 @@ from .connections import AdminConnection, Handler, Limiter, serve_connections
 from .entries import CHANGE_SLICE, Selection, Slices, flush_entries, rows_of
 from .protocol import MAX_REQUEST, Code, Command, Document, Refusal, Request, parse_request
 from .schema import FetchedTable, to_json
-from .status import ServedDaemon, hello, identify, report_status
+from .status import ServedDaemon, endpoint_statuses, hello, identify, report_status
 from .usage import report_usage
 
 # Administrators have no such limit, since a reload takes as long as its files do.
@@ -100,6 +100,8 @@ async def _execute(
     if request.command in (Command.FLUSH, Command.DROP):
         selection = Selection(request.addresses, exact=request.command is Command.DROP)
         return await _flush(daemon, selection, connection)
+    if request.command is Command.RECHECK:
+        return _recheck(daemon)
     if request.command is Command.FETCH:
         return await _fetch(daemon)
     if request.command is Command.ADAPTERS:
@@ -122,6 +124,14 @@ async def _list(
             if rows := rows_of(endpoint, filter(selection.__contains__, entries)):
                 await _send(connection, {"endpoint": to_json(identify(endpoint)), "entries": rows})
     return {}
+
+
+def _recheck(daemon: ServedDaemon) -> Document:
+    endpoints = daemon.resolver.endpoints
+    for endpoint in endpoints:
+        endpoint.doubt_routes(check_each=True)
+    daemon.resolver.context.log.info("routes are checked on their next use, on request")
+    return {"endpoints": [to_json(each) for each in endpoint_statuses(daemon.resolver, {})]}
 
 
 async def _fetch(daemon: ServedDaemon) -> Document:

@@ -14,13 +14,14 @@ from ib_acme.doctor.path import differences
 from ibacm import __version__
 from ibacm.base.limits import Limits
 from libacm import connection
+from libacm.addresses import Gid
 from libacm.path import PathRecord
 from tests.simulated.cluster import named
 from tests.simulated.operate.desk import preloaded, samples
 
 COMMANDS = [
     *["status", "cache list", "cache warm host1", "metrics"],
-    *["cache flush", "cache fetch", "reload", "hosts"],
+    *["cache flush", "cache recheck", "cache fetch", "reload", "hosts"],
 ]
 
 
@@ -80,7 +81,7 @@ async def test_other_users_may_read_and_warm_but_nothing_else(desk, mock_clock, 
     await desk.open()
     become(123_456)
     statuses = [(await desk.acme(*command.split())).status for command in COMMANDS]
-    assert statuses == [0, 0, 0, 0, 4, 4, 4, 4]
+    assert statuses == [0, 0, 0, 0, 4, 4, 4, 4, 4]
 
 
 async def test_status_shows_it_all(desk, mock_clock):
@@ -207,6 +208,31 @@ async def test_a_pattern_that_matches_a_gid_flushes_no_name(desk, mock_clock, be
     become(123_456)
     assert (await desk.acme("cache", "flush", "*")).status == 4
     assert set(await desk.rows()) == {"host2"}  # the route has gone, and so the row of its LID
+
+
+async def test_a_recheck_keeps_the_hosts_file_and_has_each_route_asked_for_again(desk, mock_clock):
+    host = await desk.open(
+        hosts={"listed": Gid("fe80::200:0:0:201")}, route_prefetch="yes", prefetch_spread=10**6
+    )
+    desk.cluster.add()
+    await host.path("listed")
+    desk.cluster.subnet.sa.service_level = lambda query: 4
+    assert re.search(
+        "checked on its next use; next table in ", (await desk.acme("cache", "recheck")).out
+    )
+    (endpoint,) = (await desk.acme("cache", "recheck", "--json")).json["endpoints"]
+    assert endpoint["next_fetch_seconds"] > 0 and len(host.path_queries()) == 1
+    assert ((await host.path("listed")).sl, host.address_requests()) == (4, [])
+
+
+async def test_status_and_metrics_count_a_mismatch_that_acme_v_finds(desk, mock_clock):
+    host = await desk.open()
+    await host.path(desk.cluster.add().lid)
+    desk.cluster.subnet.sa.service_level = lambda query: 4
+    await desk.acme("-f", "l", "-d", "12", "-v")
+    assert re.search("audits +1, with 1 mismatch ", (await desk.acme("status")).out)
+    metrics = samples((await desk.acme("metrics")).out)
+    assert metrics["ibacm_audit_mismatches_total", "0xffff", "1", "ibsim0"] == 1
 
 
 async def test_a_repeated_request_is_looked_up_again_after_a_flush(desk, mock_clock):
