@@ -151,13 +151,13 @@ def _endpoint(endpoint: EndpointStatus, port: PortStatus | None) -> Iterator[str
     for source in endpoint.sources:
         yield _field(source.kind, describe_source(source))
     if endpoint.audits and endpoint.audits.audits:
-        yield _field("audits", _audits(endpoint.audits))
+        yield _field("audits", describe_audits(endpoint.audits))
     for conflict in endpoint.conflicts:
         text = printable(f"{conflict.address} is also claimed by {conflict.gid}")
         yield _field("conflict", "") + paint(text, "red")
 
 
-def _audits(counts: AuditCounts) -> str:
+def describe_audits(counts: AuditCounts) -> str:
     text = f"{counts.audits:,}, with {counted(counts.mismatches, 'mismatch', 'mismatches')}"
     if counts.mismatches:
         text += f" (the last {duration(max(0, time.time() - counts.last_mismatch))} ago)"

@@ -117,11 +117,7 @@ def _warn_without_routes(status: Status, source: Address | None, hosts: int) -> 
         if each.kind != HOSTS_FILE
     ]
     tables = [each for each in sources if each.kind == TABLE]
-    # After an event, `serve_stale` checks only a few of a table's routes.
-    is_sampled = "serve_stale no" not in status.options
-    if any(each.trusted for each in sources) or any(
-        each.loaded and is_sampled and not each.expired for each in tables
-    ):
+    if any(each.trusted or each.sampled or each.awaits_sample for each in sources):
         return
     advice = "Set `route_prefetch yes` on them, and each asks once, ahead of any job"
     if due := [each for each in tables if each.next_fetch_seconds is not None]:

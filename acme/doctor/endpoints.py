@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator, Sequence
 from typing import Union
 
@@ -20,7 +21,11 @@ AnyStatus = Union[Status, NodeStatus]
 
 START_SM = "start a subnet manager (`systemctl start opensm`, or the switch's); see `sminfo`"
 FIND_ADAPTER = "look for it in `lspci`, and for its driver's errors in `dmesg`"
+RECHECK_ALL = "if the SM's configuration has changed, run `acme cache recheck` on every node"
 FIX_ADDRESS_FILE = "correct the address file (`acme -A` writes a new one) and `acme reload`"
+
+# Long enough for an administrator who has changed the SM's configuration to run the doctor.
+_MISMATCH_IS_NEWS_SECONDS = 3600
 
 
 def option(status: AnyStatus | None, name: str) -> str:
@@ -96,7 +101,7 @@ def note_declining(status: AnyStatus) -> Finding | None:
     texts = []
     if status.observing:
         texts.append("it is only observing, so jobs and the kernel ask the SA themselves")
-    if "kernel_requests no" in status.options:
+    if option(status, "kernel_requests") == "no":
         texts.append("it has `kernel_requests no`, so the kernel asks the SA for its own paths")
     return note("; ".join(texts)) if texts else None
 
@@ -188,6 +193,20 @@ def check_conflicts(status: AnyStatus) -> Finding:
         for conflict in endpoint.conflicts:
             raise address_conflict(conflict.address, f"this node and to port {conflict.gid}")
     return Finding("no other node has claimed one of its addresses")
+
+
+def note_mismatch(status: AnyStatus) -> Finding | None:
+    """No fault, since the daemon then checks its routes. But the one route that has been corrected
+    says nothing about the others, or about other nodes.
+    """
+    since = time.time() - _MISMATCH_IS_NEWS_SECONDS
+    names = [e.name for e in status.endpoints if e.audits and e.audits.last_mismatch > since]
+    if not names:
+        return None
+    return note(
+        f"within the last hour, a cached path of {', '.join(names)} has differed from the SA's, so"
+        f" the other routes from before then are checked on their next use; {RECHECK_ALL}"
+    )
 
 
 def check_preload(status: AnyStatus) -> Finding:

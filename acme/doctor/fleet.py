@@ -76,7 +76,9 @@ async def examine_fleet(
     async with trio.open_nursery() as nursery:
         nursery.start_soon(probe_closed)
         found, count = await pairs.check_pairs(working, nodes, wanted, explainer, deadline)
-    remarks = {str(node.host): _remark(node) for node in nodes}
+    # A node that is checking its routes after a mismatch has no fault, but is not known to be well.
+    in_doubt = {each.here for each in findings if each.check == "audit"}
+    remarks = {str(node.host): _remark(node) for node in nodes if node.host not in in_doubt}
     return summarize(remarks, findings + found), count
 
 
@@ -157,6 +159,7 @@ class _Fleet:
         checks: dict[str, Check] = {
             **({} if node.is_legacy else not_for_legacy),
             "conflicts": lambda: self._check_conflicts(node),
+            "audit": lambda: endpoints.note_mismatch(status),
             "preload": lambda: endpoints.check_preload_briefly(status),
         }
         return findings + await run_checks(checks)

@@ -27,6 +27,13 @@ from .summary import STYLES, as_json, lines_of, summarize, wrap
 
 _Checks = dict[str, Callable[[LocalNode], "Finding | Awaitable[Finding | None] | None"]]
 
+
+async def _check_audits(local: LocalNode) -> Finding | None:
+    if local.destinations:  # checking the paths may have shown the daemon a mismatch
+        await trio.to_thread.run_sync(local.read_status)
+    return endpoints.note_mismatch(local.running)
+
+
 _CHECKS: _Checks = {
     "pyverbs": node.check_pyverbs,
     "device": node.check_device,
@@ -45,7 +52,7 @@ _CHECKS: _Checks = {
     "preload": lambda local: endpoints.check_preload(local.running),
 }
 # Nothing else depends on these, so their faults must not hide a path's.
-_LAST_CHECKS: _Checks = {"version": daemon.check_version}
+_LAST_CHECKS: _Checks = {"audit": _check_audits, "version": daemon.check_version}
 _VERDICT_WIDTH, _MARGIN = 9, 24
 
 _HELP = subcommands.described(
@@ -121,7 +128,13 @@ def _examine_node(control: Control, arguments: argparse.Namespace) -> int:
     if rows:
         print("", *lines_of(rows), sep="\n")
     if not faults:
-        print(f"\n{paint('All is well.', 'green')}")
+        is_in_doubt = any(each.check == "audit" for each in findings)
+        verdict = paint("All is well.", "green")
+        print(
+            "",
+            paint("Routes are being checked again.", "yellow") if is_in_doubt else verdict,
+            sep="\n",
+        )
     return 1 if faults else 0
 
 

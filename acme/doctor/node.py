@@ -43,8 +43,10 @@ def check_pyverbs(node: LocalNode) -> Finding:
         return _NOT_VISIBLE
     if not node.needs_verbs:
         return skipped("addr_prot none does not need it")
-    if node.status:
+    if node.status and node.status.ports:
         return Finding("loaded by the daemon")
+    if node.status and not (node.full_status and node.full_status.device_problems):
+        return skipped("the daemon needs it only for an InfiniBand port")
     from ibacm.fabric.pyverbs_loader import PyverbsUnavailable
     from ibacm.fabric.verbs import VerbsFabric
 
@@ -69,8 +71,8 @@ def check_device(node: LocalNode) -> Finding:
     if problems or read_links():
         raise Broken(
             f"the daemon cannot use the adapter ({'; '.join(problems) or 'verbs do not list it'})",
-            "`modprobe ib_uverbs`, install its libibverbs provider (ibverbs-providers), and see"
-            " that the daemon may open /dev/infiniband/uverbs*",
+            "unless that names the cure, `modprobe ib_uverbs`, install its libibverbs provider"
+            " (ibverbs-providers), and see that the daemon may open /dev/infiniband/uverbs*",
         )
     if others := sorted(path.name for path in DEVICES.glob("*")):
         raise Broken(

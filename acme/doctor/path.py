@@ -18,13 +18,14 @@ from libacm.wire import RECHECK
 
 from ..fleet.remote import Node, RemoteDaemon
 from . import endpoints
+from .endpoints import RECHECK_ALL
 from .findings import HERE, PEER, Broken, Finding, note, run_checks, skipped
 from .peer import Destination, Explainer, OnOtherSubnet, check_compatible, owns, same_port
 from .sa import DENIED, TIMED_OUT, ask_sa, path_between, silent_sa
 
 CHECKS = "address", "route", "cached path"
 
-_FLUSH_THERE = "`acme cache flush` there; if it runs the C daemon, drain it and restart that"
+_OR_RESTART_C = "if it runs the C daemon, drain it and restart that"
 _PRELOADED = "preloaded"
 _WITHOUT_PEER = _PRELOADED, "neighbour table"  # origins of addresses that no daemon need confirm
 
@@ -139,7 +140,8 @@ class _PathCheck:
         if self._is_wrong(gid):
             raise Broken(
                 f"{address} is at {self._gid}, but {HERE} has it at {gid}",
-                f"correct the hosts file, if it has one, and {_FLUSH_THERE}",
+                f"correct the hosts file, if it has one, and `acme cache flush {address}` there;"
+                f" {_OR_RESTART_C}",
                 "address moved",
             )
 
@@ -173,14 +175,20 @@ class _PathCheck:
         current = await ask_sa(self._daemon, endpoint, cached.dgid, self._timeouts.sa)
         if current is None:
             raise await self._explain(is_silent=False)
-        is_legacy = self._pair.node.is_legacy
         found = differences(cached, current, endpoint.lmc, from_group=origin == "group")
         if not found:
             return Finding("agrees with the SA's")
-        fix = _FLUSH_THERE if is_legacy else "that is corrected now"
+        cause = f"the cached path to {PEER} has {', and '.join(found)}"
+        raise Broken(cause, self._fix_for_wrong_path(origin), "wrong path")
+
+    def _fix_for_wrong_path(self, origin: str | None) -> str:
         if origin == _PRELOADED:
-            fix = "renew the route file (route_data_file) from the SM and `acme reload`"
-        raise Broken(f"the cached path to {PEER} has {', and '.join(found)}", fix, "wrong path")
+            return "renew the route file (route_data_file) from the SM and `acme reload`"
+        if self.endpoint.audits:
+            return f"that path is corrected now, but others may be wrong too: {RECHECK_ALL}"
+        # A daemon before 0.3.0 cannot check its routes again, only forget them with its hosts file.
+        fix = "other paths may be wrong too, so `acme cache flush` and then `acme reload` there"
+        return f"{fix}; {_OR_RESTART_C}" if self._pair.node.is_legacy else fix
 
     def _follow(self, path: PathRecord) -> None:
         """With no source, the daemon chooses the port, and may have tried several."""

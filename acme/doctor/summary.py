@@ -20,7 +20,7 @@ STYLES: dict[str, Style] = {"ok": "green", "note": "yellow", "skipped": "dim", "
 # A fault early in this list can cause those after it.
 _ROOT_CAUSE_FIRST = [
     *["SM", "device", "port", "daemon", "privileges", "source", "partition", "group", "conflicts"],
-    *["address", "route", "cached path", "audit"],
+    *["address", "route", "cached path"],
 ]
 _WIDEST_LABEL = 40
 

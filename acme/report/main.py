@@ -25,6 +25,7 @@ from libacm.addresses import printable
 
 from .. import subcommands
 from ..cli import SUBCOMMANDS
+from ..commands.status import describe_audits
 from ..control import Control, Failure
 from ..doctor.endpoints import option
 from ..terminal import Parser, print_json
@@ -141,6 +142,10 @@ class _Report:
     def _audits(self) -> Iterator[str]:
         if not self._status:
             yield self._absence
+            return
+        for endpoint in self._status.endpoints:
+            counts = endpoint.audits
+            yield f"{endpoint.name}: {describe_audits(counts) if counts else 'it makes none'}"
 
     def _probes(self) -> Iterator[str]:
         if os.geteuid():

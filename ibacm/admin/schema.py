@@ -94,6 +94,7 @@ class Source:
     expired: bool = False  # its rows have outlived `route_timeout` or `addr_timeout`
     next_fetch_seconds: Optional[float] = None  # 0 while a table is being fetched
     sampled: bool = False  # not trusted, but served to clients as stale since a sample agreed
+    awaits_sample: bool = False  # it will be `sampled` if the first routes that are used agree
 
 
 @attrs.frozen(kw_only=True)

@@ -79,9 +79,6 @@ class ServedDaemon:
     start_time: float = attrs.Factory(time.time)
 
 
-Subject = ServedDaemon  # until service.py uses the new name
-
-
 def name_of(listener: socket.socket) -> str:
     address = listener.getsockname()
     if listener.family == socket.AF_UNIX:
@@ -250,6 +247,8 @@ def _sources(endpoint: Endpoint, fetch: TableFetch | None) -> list[Source]:
                     loaded=bool(load),
                     trusted=decision is Decision.SERVE,
                     sampled=decision is Decision.SERVE_STALE,
+                    awaits_sample=decision is Decision.CHECK_THEN_STALE
+                    and bool(load and cache.trust.can_sample(origin, load.sequence)),
                     rows=load.rows if load else 0,
                     age_seconds=round(now - load.time, 1) if load else None,
                     problem=table.problem or None if table else None,

@@ -27,7 +27,8 @@ def doctor(lab, *arguments, wrapper=()):
     result = acme(lab, "doctor", *arguments, "--json", wrapper=wrapper)
     report = json.loads(result.stdout)
     links = report["links"]
-    assert [link["link"] for link in links] == CHAIN[: len(links)]
+    names = [link["link"] for link in links if link["link"] != "audit"]
+    assert names == CHAIN[: len(names)]
     assert (result.returncode, result.stderr) == (0 if report["ok"] else 1, "")
     if report["ok"]:
         return None, {link["link"]: f"{link['verdict']}: {link['detail']}" for link in links}
@@ -87,6 +88,9 @@ def test_pyverbs(lab, tmp_path):
         "=> install .*python3-pyverbs.*addr_prot none",
         wrapper=hiding_pyverbs(tmp_path),
     )
+    lab.start_ours("host1", groups=0, wrapper=hiding_pyverbs(tmp_path))
+    expect(lab, "pyverbs", "=> install .*python3-pyverbs", wrapper=hiding_pyverbs(tmp_path))
+    expect(lab, "device", "cannot load pyverbs")
 
 
 def test_device(lab):

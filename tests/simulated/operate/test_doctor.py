@@ -1,5 +1,6 @@
 """`acme doctor` and `acme cache warm` on one node, which may have several rails."""
 
+import types
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,11 @@ import trio
 import trio.testing
 
 import ibacm
+from ib_acme.doctor import endpoints
 from ibacm import privileges
 from ibacm.fabric.interface import FabricError, LockedMemoryRefused
 from ibacm.fabric.simulated.adapter import SimulatedDevice
-from tests.simulated.cluster import named
+from tests.simulated.cluster import named, wall_time
 
 GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
 STORAGE = 0, 1
@@ -80,11 +82,36 @@ async def test_a_peer_on_the_other_subnet(desk, mock_clock, gpu):
     assert "is not on the fabric" in (await doctor(desk, "store"))[1]["address"]
 
 
-@pytest.mark.parametrize(("options", "text"), [({"observe": True}, "note: it is only observing")])
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"observe": True}, "note: it is only observing"),
+        ({"kernel_requests": False}, "note: it has `kernel_requests no`"),
+    ],
+)
 async def test_a_daemon_that_leaves_requests_to_the_sa(desk, mock_clock, options, text):
     await open_for_jobs(desk, **options)
     status, checks = await doctor(desk, "host1")
     assert (status, checks["mode"][: len(text)]) == (0, text)
+
+
+async def test_after_a_mismatch_all_is_not_well(desk, mock_clock, monkeypatch):
+    monkeypatch.setattr(endpoints, "time", types.SimpleNamespace(time=lambda: now))
+    now = wall_time()
+    node = await open_for_jobs(desk)
+    for peer in await desk.cluster.start_hosts(2):
+        await node.path(peer.name)
+    desk.cluster.subnet.sa.service_level = lambda query: 3
+    ran = await desk.acme("doctor", "host2")
+    assert (ran.status, "SL 0 where the SA says 3" in ran.out) == (1, True)
+    assert "others may be wrong too" in ran.out and "`acme cache recheck`" in ran.out
+    for destination in ["host2"], []:
+        ran = await desk.acme("doctor", *destination)
+        assert (ran.status, ran.out.splitlines()[-1]) == (0, "Routes are being checked again.")
+    assert (await node.path("host3")).sl == 3
+    assert "1 mismatch" in (await desk.acme("status")).out
+    now += 2 * 3600
+    assert (await desk.acme("doctor")).out.endswith("All is well.\n")
 
 
 async def test_jobs_that_send_no_service_id(desk, mock_clock):

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import json
 import socket
+import types
 
 import attrs
 import pytest
 import trio
 
 from ib_acme import cli
+from ib_acme.doctor import endpoints
 from ib_acme.doctor import main as doctor
 from ib_acme.doctor.peer import Timeouts
 from ibacm import __version__
@@ -186,6 +188,15 @@ async def test_an_observing_daemon_and_an_older_one_are_noted(fleet, mock_clock,
         ([3], "version"),
     )
     assert older[2].startswith(f"it runs ibacm 0.1.9, and other nodes {__version__};")
+
+
+async def test_after_a_mismatch_a_node_is_not_ok(fleet, mock_clock, monkeypatch):
+    monkeypatch.setattr(endpoints, "time", types.SimpleNamespace(time=lambda: 1e9))
+    await fleet.add(3)
+    await fleet.doctor()
+    fleet.cluster.subnet.sa.service_level = lambda query: 3
+    assert [row[:2] for row in await fleet.doctor()] == [([1, 2, 3], "wrong path")]
+    assert [row[:2] for row in await fleet.doctor()] == [([1, 2, 3], "audit")]
 
 
 async def test_limited_members_are_no_fault_where_they_need_not_talk(fleet, mock_clock):
