@@ -20,6 +20,7 @@ from .base.limits import Limits
 from .config.load import Config
 from .config.options import Options
 from .fabric.interface import Fabric
+from .serve.accounting import KernelAccounting
 from .serve.handover import Handover
 from .serve.server import Server
 from .topology.resolver import Resolver
@@ -32,7 +33,7 @@ RELOADABLE = frozenset(
         *["timeout", "retries", "sa_depth", "addr_timeout", "route_timeout"],
         *["route_preload", "route_data_file", "addr_preload", "addr_data_file"],
         *["support_ips_in_addr_cfg", "serve_stale", "announce", "route_key", "negative_timeout"],
-        *["route_prefetch", "prefetch_spread", "route_audit"],
+        *["route_prefetch", "prefetch_spread", "route_audit", "observe"],
     ]
 )
 
@@ -71,6 +72,7 @@ class Daemon:
         )
         node_query = NodeQueries(self.resolver).answer
         self.server = Server(self.resolver, node_query, linger=not shares_process)
+        self.kernel_resolver = KernelAccounting(self.server.accounting, self.resolver)
         if snapshot:
             devices = self.resolver.devices
             devices.on_open = Restorer(self.context, devices, snapshot, boot_time).restore
@@ -85,6 +87,7 @@ class Daemon:
         """Serve until cancelled."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._follow_the_network)
+            nursery.start_soon(self.server.accounting.observer.run)
             await nursery.start(self.resolver.devices.run)
             handover = sockets.handover
             if sockets.kernel:
@@ -92,7 +95,7 @@ class Daemon:
 
                 waiting = handover.kernel_requests(sockets.kernel) if handover else None
                 nursery.start_soon(
-                    serve_kernel, sockets.kernel, self.resolver, self.context, waiting
+                    serve_kernel, sockets.kernel, self.kernel_resolver, self.context, waiting
                 )
             if sockets.clients:
                 await nursery.start(self.server.run, sockets.clients, handover)

@@ -57,12 +57,15 @@ class Auditor:
         self._on_mismatch = on_mismatch
         self._last_moved = b""  # the GID of the last audit, if that found it at another LID
 
+    def can_audit(self, route: Route) -> bool:
+        return route.origin not in _NOT_FROM_THE_SA
+
     def note_use(self, route: Route, now: float) -> None:
         """The route has been served from the cache. Audit it in the background if that is due."""
         cache = self._cache
         if now < cache.hit_terms.until:
             return
-        if route.origin in _NOT_FROM_THE_SA:
+        if not self.can_audit(route):
             cache.audited = now + _POSTPONEMENT - cache.settings.audit_interval
             return
 
@@ -109,7 +112,7 @@ class Auditor:
         reply(Answer(outcome.status, record, queries=1))
 
     async def _audit(self, route: Route, was_confirmed: bool) -> Finding:
-        if route.origin in _NOT_FROM_THE_SA:
+        if not self.can_audit(route):
             return Finding.UNKNOWN
         cache, key, cached = self._cache, route.key, route.path
         epoch, asked = cache.trust.route_epoch, cache.tick()

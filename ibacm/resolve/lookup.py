@@ -145,6 +145,18 @@ class Lookups:
         if is_new:
             start(self._run(lookup))
 
+    async def fill(self, address: Address, key: Key, source: Address | None) -> int:
+        """A lookup that no request waits for. Returns the number of its SA queries."""
+        now, quota = trio.current_time(), self._context.local_lookups
+        if self._is_closed or key in self.active or self._cache.failure(key, now):
+            return 0
+        if not quota.take():
+            return 0
+        lookup = self.active[key] = Lookup(key, address, source, quota, False, now, now)
+        self._cache.tick()
+        await self._run(lookup)
+        return lookup.new_queries
+
     def recheck(self, address: Address, source: Address, quota: Quota, reply: Reply) -> None:
         """Ask the peers whatever the cache holds. Their silence changes nothing."""
 

@@ -12,6 +12,7 @@ from libacm.path import PathRecord
 from ..cache.cache import Cache
 from ..cache.keys import Key
 from ..cache.policy import Caller
+from .declined import Declined
 
 
 @attrs.frozen
@@ -22,6 +23,7 @@ class AddressRequest:
     remote: bool = False  # from another machine, so held to a smaller share
     recheck: bool = False  # ask the peers whatever the cache holds
     caller: Caller = Caller.CLIENT
+    decline: bool = False  # refuse it at once, with `Answer.declined`
 
 
 @attrs.frozen
@@ -33,6 +35,7 @@ class PathRequest:
     device_port: tuple[str, int] | None = None  # the kernel names the port that it means
     caller: Caller = Caller.CLIENT
     lacks_tid: bool = False  # as all of librdmacm's requests do, and none of libacm's
+    decline: bool = False  # refuse it at once, with `Answer.declined`
 
 
 Request = Union[AddressRequest, PathRequest]
@@ -46,6 +49,7 @@ class Answer:
     entry: tuple[Cache, Key] | None = None  # where the same request would find its path again
     is_hit: bool = False  # the path came from the cache, with no query for it
     queries: int = 0  # sent to the SA for this request
+    declined: Declined | None = None  # if the request said `decline`, and fits an endpoint
 
 
 Reply = Callable[[Answer], None]

@@ -11,8 +11,10 @@ from libacm.wire import Status
 from ..resolve.requests import Answer
 from ..topology.resolver import Resolver
 from . import protocol
+from .accounting import Accounting
 from .connection import Client
 from .hits import Hits
+from .shapes import TID_END, TID_START
 
 
 @attrs.define(eq=False)
@@ -29,6 +31,7 @@ class Dispatcher:
         self,
         resolver: Resolver,
         hits: Hits,
+        accounting: Accounting,
         send: Callable[[Client, bytes], None],
         node_query: protocol.NodeQuery,
     ) -> None:
@@ -36,6 +39,7 @@ class Dispatcher:
         self._resolver = resolver
         self._limits = resolver.context.limits
         self._hits = hits
+        self._accounting = accounting
         self._send = send
         self._local = _Share(self._limits.requests)
         self._remote = _Share(self._limits.remote_requests)
@@ -89,7 +93,10 @@ class Dispatcher:
         share.waiting += 1
         pending = _Pending(self, client, request, self._hits.generation)
         try:
-            self._resolver.resolve(parsed, pending)
+            if self._accounting.is_to_decline(client.slot, request[TID_START:TID_END], parsed):
+                self._accounting.decline(client.slot, parsed, pending)
+            else:
+                self._accounting.resolve(client.slot, parsed, pending)
         except Exception:
             self._log_fault()
             pending(Answer(Status.EINVAL))
@@ -110,8 +117,8 @@ class Dispatcher:
         return self._remote if client.is_remote else self._local
 
     def _refuse(self, client: Client, request: bytes, status: Status) -> None:
-        # As in C, a failed SA query is no error of the daemon's.
-        self._resolver.count_refusal(Status.SUCCESS if protocol.is_sa_query(request) else status)
+        is_sa_query = protocol.is_sa_query(request)
+        self._accounting.count_refusal(client.slot, status, is_sa_query=is_sa_query)
         client.unsent.extend(protocol.resolve_reply(request, Answer(status)))
 
     def _log_fault(self) -> None:

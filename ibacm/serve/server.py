@@ -21,6 +21,7 @@ from libacm.wire import MAX_REQUEST
 from ..topology.resolver import Resolver
 from . import protocol
 from .accept import Admission
+from .accounting import Accounting
 from .connection import Client, EpollSet, as_socket
 from .dispatch import Dispatcher
 from .handover import Handover
@@ -47,7 +48,8 @@ class Server:
         self._context = resolver.context
         self._linger = 0.001 if linger else 0.0
         self.hits = Hits(resolver)
-        self._dispatcher = Dispatcher(resolver, self.hits, self._send, node_query)
+        self.accounting = Accounting(resolver)
+        self._dispatcher = Dispatcher(resolver, self.hits, self.accounting, self._send, node_query)
         self._most_unsent = self._context.limits.unsent_bytes
         self._clients: dict[int, Client | None] = {}
         # Every descriptor in the main set is in one of these two: with its inode in the journal and

@@ -8,6 +8,7 @@ import trio
 
 from libacm.addresses import NO_GID, Address, Gid
 from libacm.path import PathRecord
+from libacm.wire import Status
 
 from ..base.counters import Audits, Count
 from ..base.limits import Quota
@@ -31,8 +32,9 @@ from ..peers.groups import Groups, group_route
 from ..peers.listener import Listener, PeerAddress
 from ..peers.responder import Responder
 from ..resolve.audit import Auditor
+from ..resolve.declined import Declined
 from ..resolve.lookup import Lookups, Waiter
-from ..resolve.requests import AddressRequest, PathRequest, Reply
+from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
 from ..resolve.route_queries import RouteQueries
 from .neighbour_check import NeighbourCheck
 
@@ -158,8 +160,7 @@ class Endpoint:
         if request.recheck:
             self.lookups.recheck(address, source, quota, reply)
         else:
-            key, waiter = Key(address.key), Waiter(request.caller, reply)
-            self.lookups.resolve(address, key, source, request.nodelay, quota, waiter)
+            self._look_up(request, address, Key(address.key), source, reply)
 
     def resolve_path(self, request: PathRequest, reply: Reply) -> None:
         path, quota = request.path, self._quota(request.remote)
@@ -169,8 +170,19 @@ class Endpoint:
             self.auditor.verify(key, path, quota, reply)
         else:
             self.info.counters.own[Count.RESOLVE] += 1
-            waiter = Waiter(request.caller, reply)
-            self.lookups.resolve(address, key, None, request.nodelay, quota, waiter)
+            self._look_up(request, address, key, None, reply)
+
+    def _look_up(
+        self, request: Request, address: Address, key: Key, source: Address | None, reply: Reply
+    ) -> None:
+        lookups, caller = self.lookups, request.caller
+        if request.decline:
+            self.info.counters.count_reply(Status.ENODATA)
+            declined = Declined(self.cache, lookups, self.auditor, address, key, source, caller)
+            reply(Answer(Status.ENODATA, declined=declined))
+        else:
+            quota = self._quota(request.remote)
+            lookups.resolve(address, key, source, request.nodelay, quota, Waiter(caller, reply))
 
     def _quota(self, remote: bool) -> Quota:
         return self._context.remote_lookups if remote else self._context.local_lookups

@@ -34,6 +34,7 @@ def take_snapshot(context: Context, devices: Devices, boot_time: float) -> bytes
         "boot_time": boot_time,
         "counters": context.totals.dump(),
         "statistics": context.statistics.dump(),
+        "usage": context.usage.dump(),
         "first_lids": {guid.hex(): lid for guid, lid in context.first_lids.items()},
         "used_ports": devices.history.dump(),
         "refuted_lines": {
@@ -68,6 +69,8 @@ class Restorer:
             self._saved_at = float(document["boot_time"])
             context.totals.restore(document["counters"])
             context.statistics.restore(document["statistics"])
+            if "usage" in document:
+                context.usage.restore(document["usage"])
             for guid, lid in document["first_lids"].items():
                 context.first_lids[bytes.fromhex(guid)] = lid
             devices.history.restore(document.get("used_ports", []))
