@@ -11,10 +11,13 @@ import trio
 from ibacm.fabric.interface import MULTICAST_QPN
 from ibacm.mad.acm import ACM_CLASS
 from ibacm.mad.sa import SA_MAD, Attribute, Method
+from libacm.addresses import NO_GID
 from libacm.path import PATH_RECORD
+from tests.simulated.stale_limit import StaleLimit, Table
 
 DEFAULT, BLUE = 0xFFFF, 0x8002
 ROAMING = "roaming"  # how the names that move between hosts begin
+LISTED_ROAMING = f"{ROAMING}0"  # the one that a hosts file may list
 _TID, _DESTINATION, _SOURCE = slice(8, 16), 24, 88  # in an address request
 _RECORDS = 56  # where those of an SA MAD start
 
@@ -48,6 +51,16 @@ class Knowledge:
     heard: dict = attrs.Factory(dict)  # GID -> when the host learnt of its present LID
     denied: set = attrs.Factory(set)  # GIDs that are down, as the SA has told it
     sa_replies: dict = attrs.Factory(dict)  # (GID, LID) -> when the SA last said so
+    line: object = None  # the GID that its hosts file gives to `LISTED_ROAMING`
+    line_refuted_at: float = math.inf  # when it learnt that another host has that name
+    files_read_at: float = -math.inf
+
+    def believes_line(self, gid):
+        return gid == self.line and trio.current_time() <= self.line_refuted_at
+
+    def take_claim(self, gid):
+        if gid != self.line:
+            self.line_refuted_at = min(self.line_refuted_at, trio.current_time())
 
     def forget_news(self):
         self.heard.clear()
@@ -64,16 +77,30 @@ class Oracle:
         self._moved_at = -math.inf
         self.complaints = []
         self._roaming_tids = set()
+        self.limit = StaleLimit()
+        self._is_prompt = True  # the packet that is being delivered was sent just now
+        self._truth = Facts()  # as of the last change
+        self._last_held = {}  # (GID, LID), or a roamer's GID -> when it was last true or told
         self.note_change()
         deliver, change = subnet._deliver, subnet.change
 
         def observed_delivery(packet):
+            self._is_prompt = packet.time == trio.current_time() and subnet.sa.queue_limit > 0
             self._observe(packet)
             deliver(packet)
 
         def observed_change(port, **changes):
-            old_lid = port.state.lid
+            old, old_lid = port.state, port.state.lid
             change(port, **changes)
+            self.limit.note_event(port)
+            self.knowledge[port].files_read_at = trio.current_time()
+            if (old.active, old.lid) != (port.state.active, port.state.lid):
+                self._forget_tables(port, DEFAULT, BLUE)
+            elif old.pkeys != port.state.pkeys:
+                self._forget_tables(port, BLUE)
+            if old.active != port.state.active:  # the SA may send notices of that
+                for table in self.limit.tables.values():
+                    table.take_news(old.gid, None, is_certain=False)
             self._since_new_events[port] = Facts()
             for known in self.knowledge.values():
                 if port.state.lid != old_lid:
@@ -92,7 +119,9 @@ class Oracle:
         )
 
     def note_change(self):
-        self._allow_everywhere(self.truth())
+        self._note_held(self._truth)
+        self._truth = self.truth()
+        self._allow_everywhere(self._truth)
 
     def note_events_handled(self):
         for port, facts in self._since_new_events.items():
@@ -102,13 +131,28 @@ class Oracle:
     def note_gap(self, node):
         """A long time without a daemon counts as an event."""
         self._since_new_events[node.port] = self.truth()
+        self.limit.note_event(node.port)
 
     def note_move(self, node):
         self.roamer, self._moved_at = node, trio.current_time()
+        self.knowledge[node.port].line_refuted_at = math.inf  # its own name replaces that row
         self.note_change()
 
     def note_cold_start(self, node):
         self.knowledge[node.port] = Knowledge(self.truth())
+        self._forget_tables(node.port, DEFAULT, BLUE)
+
+    def note_configuration(self, node, line):
+        """Its daemon starts or reloads, with this GID for `LISTED_ROAMING` in its hosts file."""
+        known = self.knowledge[node.port]
+        if line != known.line:
+            known.line, known.line_refuted_at = line, math.inf
+        known.files_read_at = trio.current_time()
+        self.limit.note_change(node.port)
+
+    def _forget_tables(self, port, *pkeys):
+        for pkey in pkeys:
+            self.limit.tables.pop((port, pkey), None)
 
     def note_path(self, node, path, asked_at):
         """An answer shows that the host has taken in the SA's reply that it waited for."""
@@ -140,11 +184,20 @@ class Oracle:
     def is_stale(self, node, path, is_roaming):
         return not self.knowledge[node.port].since_event.allow(path, is_roaming)
 
+    def last_held(self, fact):
+        """When a (GID, LID), or a GID's having the roaming names, was last true or told."""
+        self._note_held(self._truth)
+        return self._last_held.get(fact, -math.inf)
+
+    def _note_held(self, facts):
+        self._last_held.update(dict.fromkeys(facts.lids | facts.roamers, trio.current_time()))
+
     def _owner(self, gid):
         return next(node for node in self._nodes if node.gid == gid)
 
     def _allow_everywhere(self, facts):
         self.ever.add(facts)
+        self._note_held(facts)
         for known in self.knowledge.values():
             known.since_event.add(facts)
         for each in self._since_new_events.values():
@@ -156,15 +209,32 @@ class Oracle:
             self._observe_peer(packet)
             return
         mad = SA_MAD.decode(payload.ljust(SA_MAD.size, b"\0"))  # a table may be shorter
-        if packet.source or mad.status or mad.attribute != Attribute.PATH_RECORD:
+        if mad.attribute != Attribute.PATH_RECORD:
             return
-        asker = self._subnet.port_at(packet.target.lid)
-        is_table = mad.method != Method.GET_RESPONSE
-        for offset in range(_RECORDS, len(payload) - 63 if is_table else _RECORDS + 1, 64):
-            path = PATH_RECORD.decode(payload, offset)
-            self._excuse(path.dgid, path.dlid, path.pkey)
-            if asker and not is_table:
-                self.knowledge[asker].sa_replies[path.dgid, path.dlid] = trio.current_time()
+        now, first = trio.current_time(), PATH_RECORD.decode(mad.record)
+        asker = packet.source or self._subnet.port_at(packet.target.lid)
+        table = self.limit.tables.get((asker, first.pkey))
+        if packet.source:
+            if table and mad.method == Method.GET_TABLE:
+                table.asked_at = min(table.asked_at, now)
+        elif mad.method != Method.GET_RESPONSE:
+            offsets = range(_RECORDS, len(payload) - 63, 64)
+            paths = [PATH_RECORD.decode(payload, offset) for offset in offsets]
+            for path in paths:
+                self._excuse(path.dgid, path.dlid, path.pkey)
+            self.limit.tables[asker, first.pkey] = Table({each.dgid: each.dlid for each in paths})
+        elif mad.status:
+            is_plain = not (first.qos_class or (first.dlid and first.dgid != NO_GID))
+            if table:
+                table.take_news(first.dgid, first.dlid or None, is_plain and self._is_prompt)
+        else:
+            self._excuse(first.dgid, first.dlid, first.pkey)
+            for each in self.limit.tables_of(asker):
+                is_replaced = each is table and not first.qos_class
+                if is_replaced or each.rows.get(first.dgid) != first.dlid:
+                    each.take_news(first.dgid, first.dlid, self._is_prompt)
+            if asker:
+                self.knowledge[asker].sa_replies[first.dgid, first.dlid] = now
 
     def _observe_peer(self, packet):
         payload, gid, lid = packet.datagram.payload, packet.datagram.gid, packet.datagram.lid
@@ -177,9 +247,19 @@ class Oracle:
             if gid != self.roamer.gid and packet.time > self._moved_at:
                 self.complaints.append(f"{gid} claims a name that it has given up")
         is_multicast = packet.target.qpn == MULTICAST_QPN and packet.pkey == DEFAULT
-        if is_multicast and self._owner(gid).lid == lid:
-            for port in self._listeners(packet.target):
-                self.knowledge[port].heard.setdefault(gid, trio.current_time())
+        listeners = self._listeners(packet.target) if is_multicast else []
+        is_announced = payload.startswith(LISTED_ROAMING.encode() + b"\0", _SOURCE)
+        for port, known in self.knowledge.items():
+            if port in listeners and self._owner(gid).lid == lid:
+                known.heard.setdefault(gid, trio.current_time())
+            if (is_answer or is_announced) and gid == known.line:
+                known.line_refuted_at = math.inf
+            elif is_announced and port in listeners and port is not self.roamer.port:
+                known.take_claim(gid)
+            if packet.target.qpn == MULTICAST_QPN or packet.target.lid == port.state.lid:
+                for table in self.limit.tables_of(port):
+                    if (gid, lid) not in table.rows.items():
+                        table.take_news(gid, lid, port in listeners and self._is_prompt)
 
     def _excuse(self, gid, lid, pkey):
         """A packet may arrive after it has become untrue, and then it excuses a wrong answer."""
