@@ -5,7 +5,7 @@ import json
 import pytest
 
 import libacm
-from tests.lab.driver import OUR_ACME, OUR_IBACM, lid_of
+from tests.lab.driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
 from tests.waiting import wait_for
 
 
@@ -37,3 +37,20 @@ def test_a_c_peer_answers_the_first_try_after_we_announced_and_restarted(lab):
 
 def multicasts(lab):
     return sum(each.get("dlid", 0) >= 0xC000 for each in lab.trace())
+
+
+def test_it_never_claims_localhost_and_follows_the_host_name(lab):
+    def names():
+        return [each for at in status(lab, "host1")["endpoints"] for each in at["addresses"]]
+
+    lab.start_c("host2")
+    lab.path("host1", "etc/ibacm_addr.cfg").unlink()
+    lab.run("host1", "hostname", "localhost")
+    lab.start("host1", OUR_IBACM, "-P")
+    lab.wait_for_log("host1", "serving on")
+    assert names() == []
+    for name in "first", "second":
+        lab.run("host1", "hostname", f"{name}.example.org")
+        wait_for(lambda name=name: names() == [name, f"{name}-1"])
+    lab.wait_for_joins(host1=1)
+    assert "dlid: 11" in lab.run("host2", C_ACME, "-f", "n", "-s", "host2", "-d", "second").stdout
