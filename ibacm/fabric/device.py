@@ -10,7 +10,7 @@ import trio
 from libacm.addresses import Gid
 
 from .interface import Channel, FabricError, PortState, QueuePair
-from .rates import rate_code
+from .rates import NDR, XDR, rate_code
 from .sysfs import Sysfs
 from .umad import MadChannel
 from .verbs_native import Libibverbs, ListedDevice, NativeContext
@@ -82,7 +82,9 @@ class LinuxDevice(abc.ABC):
         state = self._query_port(port)
         if state.link_layer != _LINK_LAYER_INFINIBAND:
             return None
-        speed = getattr(state, "active_speed_ex", 0) or state.active_speed  # XDR overflows a byte
+        speed = state.active_speed
+        if speed == NDR and self._sysfs.is_xdr(self._name, port):
+            speed = XDR
         return PortState(
             active=state.state == _PORT_ACTIVE,
             lid=state.lid,

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from libacm.path import RATE_GBPS
 
+# The kernel reports XDR as NDR in `active_speed`, which is one byte.
+NDR, XDR = 128, 256
+
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 # SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR and XDR, in Gb/s a lane.
-_LANE_GBPS = {1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100, 256: 200}
+_LANE_GBPS = {1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, NDR: 100, XDR: 200}
 
 
 def rate_code(width: int, speed: int) -> int:

@@ -37,6 +37,13 @@ class Sysfs:
         except (OSError, ValueError) as error:
             raise FabricError(f"cannot read the P_Keys of {device} port {port}: {error}") from None
 
+    def is_xdr(self, device: str, port: int) -> bool:
+        """The file holds a text such as `800 Gb/sec (4X XDR)`."""
+        try:
+            return "XDR" in _read(f"{self._root}/infiniband/{device}/ports/{port}/rate")
+        except OSError:  # the port is down
+            return False
+
     def umad_node(self, device: str, port: int) -> str:
         for folder in self._root.glob("infiniband_mad/umad*"):
             try:

@@ -9,6 +9,8 @@ from ibacm.fabric.interface import FabricError
 from ibacm.fabric.rates import rate_code
 from ibacm.fabric.sysfs import Sysfs
 from ibacm.fabric.umad import MadChannel
+from ibacm.fabric.umad_device import UmadDevice, _PortAttributes
+from ibacm.fabric.verbs_native import ListedDevice
 from libacm.path import RATE_GBPS
 
 X1, X4, X8, X12, X2 = 1, 2, 4, 8, 16
@@ -129,3 +131,19 @@ def test_without_pyverbs_one_line_says_what_to_do(tmp_path, folder, tag, advice)
 def test_a_pyverbs_that_is_too_old_is_named():
     setup = "sys.modules['pyverbs.device'] = types.SimpleNamespace(Context=object)"
     assert "older than version 32" in pyverbs_error(setup)
+
+
+@pytest.mark.parametrize(
+    ("text", "gbps"), [("400 Gb/sec (4X NDR)", 400), ("800 Gb/sec (4X XDR)", 800)]
+)
+def test_an_xdr_link_is_told_from_the_ndr_that_verbs_report(sysfs, tmp_path, text, gbps):
+    class Adapter(UmadDevice):
+        def _open(self, library):
+            self._context = object()
+
+        def _query_port(self, port):
+            return _PortAttributes(state=4, link_layer=1, active_width=X4, active_speed=NDR)
+
+    (tmp_path / "infiniband/ibp59s0/ports/2/rate").write_text(f"{text}\n")
+    adapter = Adapter(None, sysfs, ListedDevice("ibp59s0", "uverbs0", 0))
+    assert RATE_GBPS[adapter.read_port(2).rate] == gbps
