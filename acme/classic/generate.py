@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import socket
 from contextlib import suppress
 from pathlib import Path
 
-from ibacm.config.addresses import AddressLine, default_addresses
+from ibacm.config.addresses import AddressLine, default_addresses, short_name
 from ibacm.config.options import CONFIG_FOLDER
-from ibacm.fabric.interface import FabricError
-from ibacm.fabric.sysfs import Sysfs
-from ibacm.fabric.verbs_native import Libibverbs
+from ibacm.fabric.interface import DeviceInfo
+from ibacm.fabric.slots import adapter_slots, place
 from ibacm.install.shipped import shipped_text
+from ibacm.topology.numbering import PortNumbering
 from libacm.addresses import printable
 
 from ..terminal import complain
@@ -30,6 +29,9 @@ def generate(
     if address_file is not None:
         if verbose:
             print("Generating", printable(f"{folder}/{address_file}"))
+        if not short_name(socket.gethostname()):
+            complain("this node has no host name yet, and its addresses are made from that")
+            return _FAILED
         lines = "".join(f"{line}\n" for line in _addresses())
         if not lines:
             complain(f"no InfiniBand port in {SYSFS_DEVICES}; is the adapter's driver loaded?")
@@ -48,38 +50,21 @@ def generate(
 
 def _addresses() -> list[AddressLine]:
     """Ethernet ports get no line, but use up a number as they do in C and in the daemon."""
-    ports, infiniband, active = [], [], []
-    for folder in _port_folders():
-        with suppress(OSError, ValueError):  # a device may go at any time
-            ports.append(port := (folder.parent.parent.name, int(folder.name)))
+    slots = adapter_slots()
+    counts = {
+        place(DeviceInfo(each.name, each.name), each, slots): len(list(each.glob("ports/*")))
+        for each in SYSFS_DEVICES.glob("*")
+    }
+    ports, infiniband, active = PortNumbering().ports(counts), [], []
+    for port in filter(None, ports):
+        folder = SYSFS_DEVICES / port[0] / "ports" / str(port[1])
+        with suppress(OSError):  # a device may go at any time
             if (folder / "link_layer").read_text().strip() == "InfiniBand":
                 infiniband.append(port)
                 if (folder / "state").read_text().strip().endswith(": ACTIVE"):
                     active.append(port)
     lines = default_addresses(socket.gethostname(), ports, next(iter(active or infiniband), None))
     return [line for line in lines if (line.device, line.port) in infiniband]
-
-
-def _port_folders() -> list[Path]:
-    """In libibverbs' order, which the numbers follow; by name where that is not to be had."""
-    listed = _listed_devices()
-    ranks = {name: rank for rank, name in enumerate(listed)}
-    return sorted(
-        SYSFS_DEVICES.glob("*/ports/*"),
-        key=lambda path: (ranks.get(path.parent.parent.name, len(listed)), _natural_order(path)),
-    )
-
-
-def _listed_devices() -> list[str]:
-    try:
-        return [device.name for device in Libibverbs().list_devices(Sysfs().device_name)]
-    except (OSError, FabricError):
-        return []
-
-
-def _natural_order(path: Path) -> str:
-    """mlx5_2 comes before mlx5_10."""
-    return re.sub("[0-9]+", lambda number: number[0].zfill(10), str(path))
 
 
 def _sample(name: str) -> str:

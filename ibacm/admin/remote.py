@@ -92,6 +92,8 @@ class NodeQueries:
         resolver = self._resolver
         if source is None and destination.is_ip:
             source = resolver.context.host.source_for(destination)
+        elif source is None and not destination.is_port_address:
+            return resolver.endpoint_for_name(destination)
         elif source is None:
             gid = Key(destination.key).gid
             path = PathRecord(dgid=Gid(gid)) if gid else PathRecord()

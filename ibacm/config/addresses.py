@@ -39,13 +39,24 @@ def read_addresses(report: Report, allow_ips: bool) -> tuple[AddressLine, ...]:
     return tuple(found)
 
 
-def default_addresses(
-    hostname: str, ports: Sequence[tuple[str, int]], active: tuple[str, int] | None = None
-) -> list[AddressLine]:
-    """The short host name on the `active` port (else the first), and NAME-1... on every port."""
+def short_name(hostname: str) -> str:
+    """Empty for what a machine is called before it has a name, which all others share."""
     short = hostname.partition(".")[0]
+    return "" if re.fullmatch(r"localhost[46]?|\(none\)", short, re.IGNORECASE) else short
+
+
+def default_addresses(
+    hostname: str, ports: Sequence[tuple[str, int] | None], active: tuple[str, int] | None = None
+) -> list[AddressLine]:
+    """The short host name on the `active` port (else the first), and NAME-1... on every port.
+
+    A None among the ports only uses up a number.
+    """
+    short = short_name(hostname)
     names = []
     for index, port in enumerate(ports, 1):
+        if not (port and short):
+            continue
         if port == (active or ports[0]):
             names.append((short, port))
         names.append((f"{short}-{index}", port))

@@ -89,6 +89,8 @@ class DeviceInfo:
 
     key: Hashable
     name: str
+    slot: str = ""  # the address of its PCI function; empty for a virtual or software device
+    earlier_slots: tuple[str, ...] = ()  # those of the adapters before it, present or not
 
 
 class Channel(Protocol):

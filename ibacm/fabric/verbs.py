@@ -6,8 +6,9 @@ import os
 
 from .device import LinuxDevice
 from .interface import Device, DeviceInfo, Fabric, FabricError, FabricUnavailable
-from .links import read_links
+from .links import DEVICES, read_links
 from .pyverbs_loader import load_pyverbs
+from .slots import adapter_slots, place
 from .sysfs import Sysfs
 from .umad_device import UmadDevice
 from .verbs_native import Libibverbs, ListedDevice
@@ -28,7 +29,8 @@ class UmadFabric:
         self._sysfs = Sysfs()
 
     def devices(self) -> list[DeviceInfo]:
-        return [self._describe(listed) for listed in self._list()]
+        slots = adapter_slots()
+        return [place(self._describe(each), DEVICES / each.name, slots) for each in self._list()]
 
     def open(self, device: DeviceInfo) -> Device:
         for listed in self._list():

@@ -57,8 +57,8 @@ class AddressClient(Retrier[AddressQuery]):
         self._tids = itertools.count(info.context.random.getrandbits(63))
         self._expected: dict[int, tuple[Address, float]] = {}  # by ID, without a query; until when
         self.queries: dict[bytes, AddressQuery] = {}  # by `Address.key`
-        # Why no peer can ever be asked, if so.
-        self.obstacle = "addr_prot is none" if info.context.options.addr_prot == "none" else ""
+        # Why no peer can ever be asked; empty if they can.
+        self.why_disabled = "addr_prot is none" if info.context.options.addr_prot == "none" else ""
 
     def ask(
         self, address: Address, source: Address, last_owner: Target | None, *, can_wait: bool
@@ -69,7 +69,7 @@ class AddressClient(Retrier[AddressQuery]):
             if last_owner is None:
                 self._info.counters.count(Count.ADDR_QUERY)
             self.submit(query, can_wait=can_wait)
-            if self.obstacle and not address.is_ip:
+            if self.why_disabled and not address.is_ip:
                 self._give_up(query)
         return query
 
@@ -140,9 +140,9 @@ class AddressClient(Retrier[AddressQuery]):
                 self._nursery.start_soon(self._ask_the_kernel, query, query.neighbour_search)
         elif query.last_owner and query.tries == 2:
             info.counters.count(Count.ADDR_QUERY)
-        elif not self.obstacle:
+        elif not self.why_disabled:
             self._context.statistics.retries[Stage.ADDRESS] += 1
-        if query.tries - query.free_tries > self._context.options.retries and not self.obstacle:
+        if query.tries - query.free_tries > self._context.options.retries and not self.why_disabled:
             info.sa.probe(since=query.submitted)  # a peer cannot answer without the SA
         if group is None:
             return
@@ -189,16 +189,16 @@ class AddressClient(Retrier[AddressQuery]):
             if gid:
                 self._expect(query.tids[0], query.address, _OWNER_TIMEOUT)
                 self._on_neighbour(query.address, gid)
-            elif self.obstacle:
+            elif self.why_disabled:
                 self._give_up(query)
 
     def _give_up(self, query: AddressQuery) -> None:
         where = "the hosts file" + " or the IPoIB neighbour table" * query.address.is_ip
-        reason = f"it is not in {where}, and no peer was asked: {self.obstacle}"
+        reason = f"it is not in {where}, and no peer was asked: {self.why_disabled}"
         self.finish(query, Outcome(Status.ENODATA, reason=reason, is_answer=False))
 
     def _time_out(self, query: AddressQuery) -> None:
-        if self.obstacle:
+        if self.why_disabled:
             self._give_up(query)
             return
         group, state = self._groups.base, self._info.state

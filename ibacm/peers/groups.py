@@ -38,7 +38,11 @@ class Groups:
         self._info = info
         self._on_joined = on_joined
         self._again = Signal()
+        self._base: McMemberRecord | None = None
+        self._channel: Channel | None = None
+        self._listens = True
         self._attached: McMemberRecord | None = None
+        self.on_change: Callable[[], None] = lambda: None  # of `base` or `problem`
         self.joined: dict[Gid, McMemberRecord] = {}  # from least to most preferred
         self.problem = "the join is under way"
         self.tried = trio.Event()
@@ -47,10 +51,17 @@ class Groups:
     @property
     def base(self) -> McMemberRecord | None:
         """The group that carries requests. It stays in use while we join it again."""
-        return self._attached
+        return self._base
 
     def best_shared(self, theirs: Sequence[Gid]) -> McMemberRecord | None:
         return next((self.joined[gid] for gid in reversed(theirs) if gid in self.joined), None)
+
+    def listen(self, listens: bool) -> None:
+        """Whether to receive the group's datagrams. A member can send to it either way."""
+        if listens != self._listens:
+            self._listens = listens
+            if self._base and not self._attach(self._base):
+                self.rejoin()
 
     def rejoin(self) -> None:
         self._again.set()
@@ -70,11 +81,13 @@ class Groups:
         on_membership, self._on_membership = self._on_membership, None
         if on_membership:
             on_membership(await self._is_member())
+        self._channel = channel
         try:
             random = self._info.context.random
-            await keep_registered(lambda: self._join_all(channel), self._again, random)
+            await keep_registered(self._join_all, self._again, random)
         finally:
-            self._attached = None
+            self._channel = self._base = self._attached = None
+            self.on_change()
 
     def _wanted(self) -> list[tuple[int, int]]:
         options, port = self._info.context.options, self._info.state
@@ -83,7 +96,7 @@ class Groups:
             wanted.append((port.rate, port.mtu))
         return wanted
 
-    async def _join_all(self, channel: Channel) -> bool:
+    async def _join_all(self) -> bool:
         wanted = self._wanted()
         records: list[McMemberRecord] = []
         for rate, mtu in wanted:
@@ -92,9 +105,10 @@ class Groups:
                 break
             records.append(record)
         if records:
-            self._adopt(channel, records)
+            self._adopt(records)
+        self.on_change()
         self.tried.set()
-        return self._attached is not None and len(records) == len(wanted)
+        return self._base is not None and len(records) == len(wanted)
 
     async def _join(self, rate: int, mtu: int) -> McMemberRecord | None:
         info = self._info
@@ -123,21 +137,29 @@ class Groups:
         self._fail(f"the SA (LID {info.state.sm_lid}) did not let us join {request.mgid}: {cause}")
         return None
 
-    def _adopt(self, channel: Channel, records: list[McMemberRecord]) -> None:
-        base = records[0]
+    def _attach(self, base: McMemberRecord) -> bool:
+        """Attach the queue pair to this group if we listen, and to no other. False on failure."""
+        assert self._channel
         try:
-            if self._attached and self._attached.mlid != base.mlid:
+            if self._attached and not (self._listens and self._attached.mlid == base.mlid):
                 old, self._attached = self._attached, None
-                channel.detach(old.mgid, old.mlid)
-            if self._attached is None:
-                channel.attach(base.mgid, base.mlid)
+                self._channel.detach(old.mgid, old.mlid)
+            if self._listens and self._attached is None:
+                self._channel.attach(base.mgid, base.mlid)
+                self._attached = base
         except FabricError as error:
+            self._base = None
             self._fail(f"cannot attach to {base.mgid}: {error}")
+            return False
+        return True
+
+    def _adopt(self, records: list[McMemberRecord]) -> None:
+        if not self._attach(records[0]):
             return
         changed = any(
             attrs.evolve(self.joined.get(new.mgid, new), mlid=new.mlid) != new for new in records
         )
-        self._attached, self.problem = base, ""
+        self._base, self.problem = records[0], ""
         self.joined = {record.mgid: record for record in records}
         for record in records:
             self._info.context.log.info(

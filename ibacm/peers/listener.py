@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import attrs
+import trio
 
 from libacm.addresses import NO_GID, Address, Gid
 
@@ -18,6 +20,8 @@ from .client import AddressClient
 from .groups import Groups
 from .responder import PendingResponse, Responder
 
+_BURST_SECONDS = 0.2  # a port's announcements come within this time of each other
+
 
 @attrs.frozen
 class PeerAddress:
@@ -29,9 +33,12 @@ class PeerAddress:
     group: McMemberRecord
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Listener:
-    """`on_heard` gets each sender, with the address that it has shown to be its own, if any."""
+    """`on_heard` gets each sender, with the address that it has shown to be its own, if any.
+
+    `has_entry` tells whether the endpoint has cached an address, or is looking for it.
+    """
 
     _info: EndpointInfo
     _groups: Groups
@@ -39,12 +46,17 @@ class Listener:
     _responder: Responder
     _announcer: Announcer
     _on_heard: Callable[[PeerAddress, Address | None, Origin], None]
+    _has_entry: Callable[[bytes], bool]
+    # Those of the node's other ports on this subnet, which get the group's requests from us.
+    others: list[Listener] = attrs.Factory(list)
+    _passed_on: dict[Gid, int] = attrs.Factory(dict)  # the LIDs that they have just been told
+    _passed_on_until: float = -math.inf
 
     def take(self, datagram: Datagram, own_qpn: int) -> None:
         context, state = self._info.context, self._info.state
         is_echo = (datagram.gid, datagram.qpn) == (state.gid, own_qpn)
-        if is_echo and datagram.lid == state.lid and context.options.loopback_prot == "local":
-            return  # each of our requests comes back to us, and we know our own addresses
+        if is_echo and self._ignores_echo(datagram.lid) and not self.others:
+            return
         try:
             message = parse_peer_message(datagram.payload)
             gid = _sender_gid(datagram)
@@ -56,18 +68,43 @@ class Listener:
         if gid == state.gid and not state.owns_lid(datagram.lid):
             return context.drop("unsolicited", datagram.lid, "with our own GID")
         peer = PeerAddress(gid, datagram.lid, datagram.qpn, group)
-        if not isinstance(message, PeerRequest):
-            if address := self._client.take_response(message.tid):
-                self._take_claim(peer, address, Origin.PEER)
-            else:
-                context.drop("unsolicited", datagram.lid)
-        elif not is_echo or self._client.is_asking(message.tid):
-            self._take_claim(peer, message.source, Origin.OVERHEARD)
-            if message.destination in self._info.addresses:
-                requester = gid, peer.lid, peer.qpn, group.mgid
-                self._responder.answer(
-                    PendingResponse(message.destination, message.tid, *requester)
-                )
+        if isinstance(message, PeerRequest):
+            self._take_request(peer, message, is_echo)
+            if self.others:
+                self._pass_on(peer, message)
+        elif address := self._client.take_response(message.tid):
+            self._take_claim(peer, address, Origin.PEER)
+        else:
+            context.drop("unsolicited", datagram.lid)
+
+    def _ignores_echo(self, lid: int) -> bool:
+        """Each of our requests comes back to us, which matters only with no local loopback."""
+        return lid == self._info.state.lid and self._info.context.options.loopback_prot == "local"
+
+    def _take_request(self, peer: PeerAddress, request: PeerRequest, is_echo: bool) -> None:
+        if is_echo and (self._ignores_echo(peer.lid) or not self._client.is_asking(request.tid)):
+            return
+        self._take_claim(peer, request.source, Origin.OVERHEARD)
+        if request.destination in self._info.addresses:
+            requester = peer.gid, peer.lid, peer.qpn, peer.group.mgid
+            self._responder.answer(PendingResponse(request.destination, request.tid, *requester))
+
+    def _pass_on(self, peer: PeerAddress, request: PeerRequest) -> None:
+        """The others learn of the sender's LID. They get its address only if it concerns them."""
+        if trio.current_time() >= self._passed_on_until:
+            self._passed_on, self._passed_on_until = {}, trio.current_time() + _BURST_SECONDS
+        is_news = self._passed_on.get(peer.gid) != peer.lid
+        self._passed_on[peer.gid] = peer.lid
+        source, key = request.source, request.source.key
+        destination = None if request.destination == source else request.destination
+        for other in self.others:
+            info = other._info
+            is_for_it = source in info.addresses or destination in info.addresses
+            if info.sender.channel and (is_for_it or other._has_entry(key)):
+                is_echo = (peer.gid, peer.qpn) == (info.state.gid, info.sender.channel.qpn)
+                other._take_request(peer, request, is_echo)
+            elif is_news:
+                other._on_heard(peer, None, Origin.OVERHEARD)
 
     def _take_claim(self, peer: PeerAddress, address: Address, origin: Origin) -> None:
         """No peer can take over one of our addresses, or name another port's LID or GID."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import attrs
@@ -47,6 +48,7 @@ _MOST_ROUNDS, _LAST_ROUND_STARTS = 4, 20.0
 class Waiter(NamedTuple):
     caller: Caller
     reply: Reply
+    is_search: bool = False  # as in the request
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -64,6 +66,8 @@ class Lookup:
     new_queries: int = 0  # sent to the SA since a waiter was last answered
     has_address_answer: bool = False
     sa_error: Outcome | None = None  # it denied the address's port, so peers are being asked
+    is_search: bool = False  # all its requests have been part of a search of several subnets
+    is_withdrawn: bool = False  # they have found the destination on another subnet
 
 
 class Lookups:
@@ -122,20 +126,23 @@ class Lookups:
         if decision <= Decision.SERVE_STALE:
             return waiter.reply(self._serve(key, rows, decision, is_local))
         if decision is Decision.REFUSE:
-            return waiter.reply(self._refuse(status))
+            return waiter.reply(self._refuse(status, waiter))
         is_new = lookup is None
         if lookup is None:
             lookup = self.active[key] = Lookup(key, address, source, quota, not is_local, now, now)
+            lookup.is_search = waiter.is_search
             cache.tick()  # the entry's state has changed
             if is_plausible(rows.address, now) and not is_plausible(rows.route, now):
                 self._info.counters.count(Count.ADDR_CACHE)
         else:
             self._join(lookup, source, is_local, now)
+            lookup.is_search &= waiter.is_search
+            lookup.is_withdrawn = False
         may_be_stale = decision is Decision.CHECK_THEN_STALE
         if may_be_stale and (now >= lookup.deadline or self._sa_is_slow(rows, now)):
             waiter.reply(self._serve(key, rows, decision, is_local))
         elif nodelay:
-            waiter.reply(self._refuse(Status.ENODATA))
+            waiter.reply(self._refuse(Status.ENODATA, waiter))
         else:
             lookup.waiters.append(waiter)
             if waiter.caller is Caller.KERNEL:
@@ -180,6 +187,18 @@ class Lookups:
         else:
             reply(self._refuse(Status.ENOMEM))
 
+    def call_when_slow(self, action: Callable[[], None]) -> None:
+        """Call `action` when a lookup that starts now should long have been answered."""
+        self._stale_timers.start(action)
+
+    def withdraw(self, key: Key, reply: Reply) -> None:
+        """A search has found its destination on another subnet, so stop asking the peers here."""
+        if lookup := self.active.get(key):
+            lookup.waiters = [waiter for waiter in lookup.waiters if waiter.reply is not reply]
+            lookup.is_withdrawn = lookup.is_search and not lookup.waiters
+            if lookup.is_withdrawn and (query := self._peers.queries.get(key.destination)):
+                self._peers.finish(query, Outcome(Status.ENOTCONN, is_answer=False))
+
     def _join(self, lookup: Lookup, source: Address | None, is_local: bool, now: float) -> None:
         lookup.source, lookup.asked_at = source, now
         if lookup.is_remote and is_local:
@@ -202,9 +221,10 @@ class Lookups:
                 self._auditor.note_use(rows.route, trio.current_time())
         return Answer(Status.SUCCESS, rows.route.path, entry=(self._cache, key), is_hit=is_hit)
 
-    def _refuse(self, status: int) -> Answer:
-        """Count a request that gets an error."""
-        self._info.counters.count_reply(status)
+    def _refuse(self, status: int, waiter: Waiter | None = None) -> Answer:
+        """Count a request that gets an error. A search counts its own, once all subnets fail."""
+        if not (waiter and waiter.is_search):
+            self._info.counters.count_reply(status)
         return Answer(status)
 
     # News from outside.
@@ -421,7 +441,7 @@ class Lookups:
                 )
                 answers.append((waiter, answer))
             elif decision is Decision.REFUSE:
-                answers.append((waiter, self._refuse(status)))
+                answers.append((waiter, self._refuse(status, waiter)))
             else:
                 lookup.waiters.append(waiter)
         if not (waiters or failed) and rows.route:  # it was for a NODELAY request
@@ -436,7 +456,7 @@ class Lookups:
     def _decline(self, lookup: Lookup, waiter: Waiter) -> None:
         if waiter in lookup.waiters:
             lookup.waiters.remove(waiter)
-            self._reply(lookup, waiter, self._refuse(Status.ETIMEDOUT))
+            self._reply(lookup, waiter, self._refuse(Status.ETIMEDOUT, waiter))
 
     def _set_deadline(self, lookup: Lookup) -> None:
         """A deadline is never put off, or a burst of events could keep a client waiting."""
@@ -468,7 +488,8 @@ class Lookups:
         rows = self._find(lookup)
         # Not as of `asked_at`: the checks of a route end when it expires.
         is_stale = cache.decide_path(rows, now, Caller.CLIENT, failed.kind) is Decision.SERVE_STALE
-        if lookup.started is not None and not self._is_closed:
+        is_elsewhere = lookup.is_withdrawn or (lookup.is_search and is_denial(outcome))
+        if lookup.started is not None and not (self._is_closed or is_elsewhere):
             self._time(lookup, found=False)
             failed.report(self._info, lookup.address, is_stale=is_stale)
         # Checks that nobody waits for must leave room for those who do.
@@ -500,4 +521,4 @@ class Lookups:
             lookup.quota.release()
             waiters, lookup.waiters = lookup.waiters, []
             for waiter in waiters:
-                self._reply(lookup, waiter, self._refuse(Status.ENOTCONN))
+                self._reply(lookup, waiter, self._refuse(Status.ENOTCONN, waiter))

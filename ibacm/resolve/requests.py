@@ -23,6 +23,7 @@ class AddressRequest:
     remote: bool = False  # from another machine, so held to a smaller share
     recheck: bool = False  # ask the peers whatever the cache holds
     caller: Caller = Caller.CLIENT
+    is_search: bool = False  # other subnets are asked too, so a failure here is not the answer
     decline: bool = False  # refuse it at once, with `Answer.declined`
 
 
@@ -34,6 +35,7 @@ class PathRequest:
     remote: bool = False
     device_port: tuple[str, int] | None = None  # the kernel names the port that it means
     caller: Caller = Caller.CLIENT
+    is_search: bool = False  # other subnets are asked too, so a failure here is not the answer
     lacks_tid: bool = False  # as all of librdmacm's requests do, and none of libacm's
     decline: bool = False  # refuse it at once, with `Answer.declined`
 

@@ -23,6 +23,7 @@ from ibacm.config.options import Options
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.interface import Fabric
 from ibacm.kernel.host import open_linux_host
+from ibacm.kernel.hostname import follow_hostname
 from ibacm.serve.handover import Handover, unpack
 from ibacm.serve.journal import Journal
 
@@ -186,6 +187,7 @@ class Service:
             logger.log(NOTICE, "serving on %s", ", ".join(map(name_of, sockets.clients)))
             if self._failure:
                 daemon.context.report(self._failure)
+            nursery.start_soon(follow_hostname, daemon.resolver.devices.set_hostname)
             self._serve_operators(nursery, daemon)
             # Collect rarely, to keep bursts of lookups fast. A cache frees its own entries.
             gc.freeze()

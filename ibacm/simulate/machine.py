@@ -89,6 +89,7 @@ class SimulatedMachine:
     def add_adapter(self, name: str, guid: int) -> Adapter:
         adapter = Adapter(name, guid, f"{self.name} {name}")
         self.fabric.adapters.append(adapter)
+        self.fabric.slots.append(adapter)
         self.note_device_change()
         return adapter
 

@@ -18,19 +18,20 @@ from ..base.context import Context
 from ..base.host import InterfaceAddress
 from ..base.retry import back_off
 from ..base.waiting import Signal
-from ..config.addresses import AddressLine, default_addresses
+from ..config.addresses import AddressLine, default_addresses, short_name
 from ..fabric.interface import (
     PARTITION_MASK,
     Device,
     DeviceInfo,
     Fabric,
     FabricError,
-    FabricUnavailable,
     PortState,
 )
 from .endpoint import Endpoint
 from .history import PortHistory
+from .numbering import PortNumbering
 from .port import Addresses, OnOpen, Port
+from .rails import PortName, Rails, may_stand_in
 
 _JOIN_TIMEOUT = 1.0
 
@@ -39,7 +40,7 @@ _JOIN_TIMEOUT = 1.0
 class _Adapter:
     """A device that is present. It is open only while it has InfiniBand ports."""
 
-    name: str
+    info: DeviceInfo
     pauses: Iterator[float]
     former_names: set[str] = attrs.Factory(set)
     device: Device | None = None
@@ -48,6 +49,10 @@ class _Adapter:
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     open_at: float = -math.inf
     problem: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.info.name
 
 
 class Devices:
@@ -67,6 +72,8 @@ class Devices:
         self._absent: set[str] = set()
         self.endpoints: list[Endpoint] = []
         self.history = PortHistory()
+        self.numbering = PortNumbering()
+        self.rails = Rails([], None, self.history)
         self.on_open: OnOpen = lambda port, endpoint: None
 
     @property
@@ -80,6 +87,12 @@ class Devices:
         """Why each device that we cannot use is so, by its name."""
         return {each.name: each.problem for each in self._adapters.values() if each.problem}
 
+    def set_hostname(self, hostname: str) -> None:
+        if hostname != self._hostname:
+            self._context.log.info("the host name is now %s", printable(hostname))
+            self._hostname = hostname
+            self.arrange(changed=True)
+
     def read_interfaces(self) -> None:
         found = self._context.host.interface_addresses()
         if found != self._interface_addresses:
@@ -88,13 +101,19 @@ class Devices:
 
     def arrange(self, *, changed: bool = False) -> None:
         """Give every port the endpoints that the addresses call for."""
+        numbered = self._number_ports()
         self.history.follow(self.ports)
-        lines = self._address_lines()
+        lines, primary = self._address_lines(numbered)
         for adapter in self._adapters.values():
             for port in adapter.ports.values():
                 changed |= port.arrange(self._addresses_of(adapter, port, lines))
         self.endpoints = [endpoint for port in self.ports for endpoint in port.endpoints]
-        if changed:
+        before = self.rails.endpoints
+        self.rails = Rails(sorted(self.ports, key=lambda port: port.ordinal), primary, self.history)
+        self.rails.choose_listeners()
+        for endpoint in self.endpoints:
+            endpoint.groups.on_change = self.rails.choose_listeners
+        if changed or self.rails.endpoints != before:
             self._on_change()
         self._say_what_is_missing()
         self._say_which_lines_wait(lines)
@@ -135,20 +154,19 @@ class Devices:
         except FabricError as error:
             self._list_again_at = trio.current_time() + 5
             self._context.report(f"cannot list the devices: {error}")
-            present = [DeviceInfo(key, each.name) for key, each in self._adapters.items()]
+            present = [each.info for each in self._adapters.values()]
         before, self._adapters = self._adapters, {}
         for info in present:
             adapter = before.pop(info.key, None)
             if adapter is None:
-                adapter = _Adapter(info.name, back_off(self._context.random, 0.2, 60))
+                adapter = _Adapter(info, back_off(self._context.random, 0.2, 60))
                 log.info("device %s appeared", printable(info.name))
             elif adapter.name != info.name:
                 log.info("device %s is now %s", printable(adapter.name), printable(info.name))
                 adapter.former_names.add(adapter.name.lower())
-                adapter.name = info.name
                 for port in adapter.ports.values():
                     port.device_name = info.name
-            self._adapters[info.key] = adapter
+            adapter.info, self._adapters[info.key] = info, adapter
         for adapter in before.values():
             log.info("device %s is gone", printable(adapter.name))
             self._shut(adapter)
@@ -169,8 +187,6 @@ class Devices:
             if device:
                 device.close()
             self._retry_later(adapter, str(error))
-            if isinstance(error, FabricUnavailable):
-                raise
             return
         adapter.open_at, adapter.problem, adapter.port_count = math.inf, "", device.port_count
         for number, state in states.items():
@@ -259,6 +275,7 @@ class Devices:
         """An SM that does not ask clients to register again may move with no event."""
         while True:
             await port.sa.timed_out.wait()
+            self.rails.choose_listeners()  # a port that is cut off cannot listen for the others
             with contextlib.suppress(FabricError):  # `wait_event` tells of a device that fails
                 if device.read_port(port.number) != port.state:
                     self._take_events(adapter, device, frozenset([port.number]))
@@ -266,18 +283,37 @@ class Devices:
 
     # Addresses.
 
-    def _address_lines(self) -> tuple[AddressLine, ...]:
-        if self._context.config.addresses is not None:
-            return self._context.config.addresses
-        adapters = self._adapters.values()
-        ports = [(each.name, number + 1) for each in adapters for number in range(each.port_count)]
-        active = [
-            (adapter.name, number)
-            for adapter in adapters
-            for number, port in adapter.ports.items()
-            if port.state.active
-        ]
-        return tuple(default_addresses(self._hostname, ports, active[0] if active else None))
+    def _number_ports(self) -> list[PortName | None]:
+        counts = {each.info: each.port_count for each in self._adapters.values()}
+        numbered = self.numbering.ports(counts)
+        ordinals = {name: ordinal for ordinal, name in enumerate(numbered, 1)}
+        for port in self.ports:
+            port.ordinal = ordinals.get(port.name, len(numbered) + 1)
+        return numbered
+
+    def _address_lines(
+        self, numbered: list[PortName | None]
+    ) -> tuple[tuple[AddressLine, ...], PortName | None]:
+        """The lines, and the primary port, which may be down."""
+        lines, first = self._context.config.addresses, self.history.first
+        if lines is not None:
+            return lines, self._primary_in(lines) or first
+        # The host name stays on its subnet, since it says which subnet a bare LID is on.
+        able = [p for p in self.ports if p.state.active and may_stand_in(p, first, self.history)]
+        holder = min(able, key=lambda port: port.ordinal).name if able else first
+        return tuple(default_addresses(self._hostname, numbered, holder)), holder
+
+    def _primary_in(self, lines: tuple[AddressLine, ...]) -> PortName | None:
+        """The port of the line that has the host name, or else of the first line."""
+        names = self._hostname.lower(), short_name(self._hostname).lower()
+        line = min(lines, key=lambda each: each.text.lower() not in names, default=None)
+        if line is None:
+            return None
+        for adapter in self._adapters.values():
+            for port in adapter.ports.values():
+                if self._lines_of(adapter, port, (line,)):
+                    return port.name
+        return line.device, line.port
 
     def _lines_of(
         self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
@@ -313,12 +349,14 @@ class Devices:
 
     def _say_what_is_missing(self) -> None:
         ports = self.ports
-        if self.endpoints:
+        if self.endpoints or (self.problems and not ports):
             lack = ""
         elif not ports:
             lack = "no InfiniBand device was found (is its driver loaded?); waiting for one"
         elif not any(port.state.active for port in ports):
             lack = "no InfiniBand port is active (cable, subnet manager?); waiting for one"
+        elif self._context.config.addresses is None and not short_name(self._hostname):
+            lack = "this node has no host name yet, and no IPoIB address; waiting for either"
         else:
             lack = "no active port has an address; check the address file's devices and P_Keys"
         if lack and lack != self._lack:

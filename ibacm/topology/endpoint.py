@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 
+import attrs
 import trio
 
 from libacm.addresses import NO_GID, Address, Gid
@@ -13,7 +14,7 @@ from libacm.wire import Status
 from ..base.counters import Audits, Count
 from ..base.limits import Quota
 from ..base.retry import keep_open
-from ..cache.cache import Cache
+from ..cache.cache import Cache, is_plausible
 from ..cache.keys import FROM_GROUP, PLAIN, Key, PathParameters
 from ..cache.preload import apply_settings, load_table
 from ..cache.settings import Settings
@@ -75,8 +76,15 @@ class Endpoint:
         self._announcer = Announcer(info, self.groups, self.peers)
         self._responder = Responder(info, routes.path_to_peer)
         self._listener = Listener(
-            info, self.groups, self.peers, self._responder, self._announcer, self._take_peer
+            info,
+            self.groups,
+            self.peers,
+            self._responder,
+            self._announcer,
+            self._take_peer,
+            self._has_entry,
         )
+        self._listens_through = self
         self._loading = trio.Lock()
         self._scope = trio.CancelScope()
         self.qkey_refused = False
@@ -137,7 +145,7 @@ class Endpoint:
             await self.load(apply_settings(self.cache, self._context.random.random))
 
     def _settings(self) -> Settings:
-        return Settings.of(self._context.options, asks_peers=not self.peers.obstacle)
+        return Settings.of(self._context.options, asks_peers=not self.peers.why_disabled)
 
     async def wait_settled(self) -> None:
         """Until it is known whether a restored cache is valid."""
@@ -146,17 +154,71 @@ class Endpoint:
     def close(self) -> None:
         """Answer all who wait. `run` then frees the queue pair."""
         self._scope.cancel()
+        self.groups.on_change = lambda: None
+        self._leave_listener()
         self.groups.tried.set()
         self.lookups.close()
         self.cache.clear()
 
+    # Endpoints on one subnet, of which one receives the multicasts for all.
+
+    @property
+    def can_listen_for_others(self) -> bool:
+        """With `route_prot acm` each endpoint makes routes from what it hears itself."""
+        is_joined = self.groups.base is not None and not self.groups.problem
+        return is_joined and not (self.info.sa.is_silent or self.cache.settings.has_group_routes)
+
+    def listen_through(self, endpoint: Endpoint) -> None:
+        """`endpoint` is this one, if it is to receive the multicasts itself."""
+        self._leave_listener()
+        self._listens_through = endpoint
+        if endpoint is not self:
+            endpoint._listener.others.append(self._listener)
+        self.groups.listen(endpoint is self)
+
+    def _leave_listener(self) -> None:
+        if self._listens_through is not self:
+            self._listens_through._listener.others.remove(self._listener)
+            self._listens_through = self
+
+    def _has_entry(self, key: bytes) -> bool:
+        cache = self.cache
+        return bool(
+            cache.addresses.get(key)
+            or key in self.peers.queries
+            or (cache.failures and Key(key) in cache.failures)
+        )
+
+    def _copy_overheard(self, key: bytes) -> None:
+        """Take an address from the endpoint that has heard it for us."""
+        theirs, now = self._listens_through.cache, trio.current_time()
+        if theirs is not self.cache and self.cache.addresses.get(key) is None:
+            row = theirs.addresses.get(key)
+            if (
+                row
+                and row.origin in (Origin.OVERHEARD, Origin.PEER)
+                and theirs.is_confirmed(row, now)
+            ):
+                self.cache.addresses.put(key, attrs.evolve(row, sequence=self.cache.tick()))
+
     # Clients.
+
+    def has_found(self, key: Key) -> bool:
+        """True if the cache places the destination on this subnet. The hosts file names none."""
+        now = trio.current_time()
+        address, route = self.cache.find(key, now)
+        is_learnt = address is not None and address.origin is not Origin.PRELOADED
+        return is_plausible(route, now) or (is_learnt and is_plausible(address, now))
+
+    def key_for(self, path: PathRecord) -> Key:
+        return Key(Address.of(path.dlid or path.dgid).key, self._parameters(path))
 
     def resolve(self, request: AddressRequest, source: Address, reply: Reply) -> None:
         self.info.counters.own[Count.RESOLVE] += 1
         address, quota = request.destination, self._quota(request.remote)
         if address.is_ip:
             self.neighbours.start()
+        self._copy_overheard(address.key)
         if request.recheck:
             self.lookups.recheck(address, source, quota, reply)
         else:
@@ -164,8 +226,7 @@ class Endpoint:
 
     def resolve_path(self, request: PathRequest, reply: Reply) -> None:
         path, quota = request.path, self._quota(request.remote)
-        address = Address.of(path.dlid or path.dgid)
-        key = Key(address.key, self._parameters(path))
+        address, key = Address.of(path.dlid or path.dgid), self.key_for(path)
         if request.query_sa:
             self.auditor.verify(key, path, quota, reply)
         else:
@@ -181,8 +242,8 @@ class Endpoint:
             declined = Declined(self.cache, lookups, self.auditor, address, key, source, caller)
             reply(Answer(Status.ENODATA, declined=declined))
         else:
-            quota = self._quota(request.remote)
-            lookups.resolve(address, key, source, request.nodelay, quota, Waiter(caller, reply))
+            quota, waiter = self._quota(request.remote), Waiter(caller, reply, request.is_search)
+            lookups.resolve(address, key, source, request.nodelay, quota, waiter)
 
     def _quota(self, remote: bool) -> Quota:
         return self._context.remote_lookups if remote else self._context.local_lookups
@@ -251,7 +312,7 @@ class Endpoint:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.peers.run)
                 nursery.start_soon(self.lookups.run)
-                if self.peers.obstacle:
+                if self.peers.why_disabled:
                     self.groups.problem = ""
                     self.groups.tried.set()
                     return
@@ -265,7 +326,7 @@ class Endpoint:
                 info.port, info.pkey_index, depth
             )
         except NotPermitted:
-            self.qkey_refused, self.peers.obstacle = True, "the daemon lacks CAP_NET_RAW"
+            self.qkey_refused, self.peers.why_disabled = True, "the daemon lacks CAP_NET_RAW"
             self._note_problem(
                 "without CAP_NET_RAW the kernel refuses our Q_Key, so peers can neither ask"
                 " nor be asked; LIDs, GIDs and preloaded addresses still resolve"

@@ -18,6 +18,7 @@ class UsedPort:
     port: int
     guid: str
     subnet: str | None = None
+    ordinal: int = 0
 
 
 class PortHistory:
@@ -26,25 +27,33 @@ class PortHistory:
         self._active: set[tuple[str, int]] = set()
 
     def of(self, port: Port) -> UsedPort | None:
-        return self._used.get(_name_of(port))
+        return self._used.get(port.name)
 
     def subnet_of(self, port: Port) -> str | None:
-        """For a port that is down, the subnet that it was on."""
-        used = self.of(port)
+        return self.subnet_at(port.name)
+
+    def subnet_at(self, name: tuple[str, int]) -> str | None:
+        """For a port that is down or has gone, the subnet that it was on."""
+        used = self._used.get(name)
         return used.subnet if used else None
+
+    @property
+    def first(self) -> tuple[str, int] | None:
+        """The port with the lowest number in its default name."""
+        return min(self._used, key=lambda name: self._used[name].ordinal, default=None)
 
     def missing(self, present: Sequence[Port]) -> list[UsedPort]:
         """Those whose adapter has gone, or cannot be opened."""
-        names = set(map(_name_of, present))
+        names = {port.name for port in present}
         return [used for name, used in self._used.items() if name not in names]
 
     def follow(self, present: Sequence[Port]) -> None:
         self._follow_renames(present)
-        active = {_name_of(port): port for port in present if port.state.active}
+        active = {port.name: port for port in present if port.state.active}
         for name, port in active.items():
             used = self._used.setdefault(name, UsedPort(*name, ""))
             old, new = used.subnet, port.subnet.value
-            used.guid, used.subnet = _guid_of(port), new or old
+            used.guid, used.subnet, used.ordinal = _guid_of(port), new or old, port.ordinal
             if old and new and old != new and name in self._active:
                 # The link stayed up, so this is the same subnet under another SM.
                 for other_name, other in self._used.items():
@@ -60,20 +69,16 @@ class PortHistory:
         for used in self.missing(present):
             if port := by_guid.get(used.guid):
                 del self._used[used.device, used.port]
-                used.device, used.port = _name_of(port)
+                used.device, used.port = port.name
                 self._used[used.device, used.port] = used
 
     def dump(self) -> list[Any]:
         return [attrs.astuple(used) for used in self._used.values()]
 
     def restore(self, saved: list[Any]) -> None:
-        for device, port, guid, subnet in saved:
-            used = UsedPort(str(device), int(port), str(guid), subnet and str(subnet))
+        for device, port, guid, subnet, ordinal in saved:
+            used = UsedPort(str(device), int(port), str(guid), subnet and str(subnet), int(ordinal))
             self._used[used.device, used.port] = used
-
-
-def _name_of(port: Port) -> tuple[str, int]:
-    return port.device_name, port.number
 
 
 def _guid_of(port: Port) -> str:

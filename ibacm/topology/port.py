@@ -46,6 +46,7 @@ class Port:
         self._device = device
         self.device_name = device_name
         self.number = number
+        self.ordinal = 0  # among all the node's ports, as in its default name
         self.state = PortState(active=False)
         self.sa_channel = SaChannel(context, device, number, self.__str__)
         self.sa = SaClient(context, self.sa_channel)
@@ -69,6 +70,10 @@ class Port:
 
     def __str__(self) -> str:
         return f"{self.device_name} port {self.number}"
+
+    @property
+    def name(self) -> tuple[str, int]:
+        return self.device_name, self.number
 
     @property
     def endpoints(self) -> list[Endpoint]:

@@ -13,10 +13,12 @@ from libacm.wire import Status
 
 from ..base.context import Context
 from ..base.counters import Count
+from ..cache.keys import Key
 from ..fabric.interface import PARTITION_MASK, Fabric, PortState
 from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
 from .devices import Devices
 from .endpoint import Endpoint
+from .search import Search, in_search_order
 
 
 class Resolver:
@@ -55,15 +57,34 @@ class Resolver:
         return self._owners.get(address)
 
     def endpoint_for(self, request: PathRequest) -> Endpoint | None:
-        path = request.path
+        """The endpoint that is asked first."""
+        endpoints = self._endpoints_for(request)
+        if len(endpoints) > 1:
+            return in_search_order(endpoints, endpoints[0].key_for(request.path))[0]
+        return next(iter(endpoints), None)
+
+    def endpoint_for_name(self, name: Address) -> Endpoint | None:
+        """The endpoint that is asked first, if the request names no source."""
+        rails = self.devices.rails
+        endpoints = rails.one_for_each_subnet(rails.endpoints)
+        return next(iter(in_search_order(endpoints, Key(name.key))), None)
+
+    def _endpoints_for(self, request: PathRequest) -> list[Endpoint]:
+        """One endpoint; or, for a GID with no source, one on each subnet."""
+        path, rails = request.path, self.devices.rails
         candidates = [
             endpoint
-            for endpoint in self.endpoints
+            for endpoint in rails.endpoints
             if request.device_port in (None, (endpoint.info.device_name, endpoint.info.port))
             and _starts_at(endpoint.info.state, path)
             and (not path.pkey or endpoint.info.is_partition(path.pkey))
         ]
-        return _prefer_default(candidates)
+        if request.device_port or path.sgid != NO_GID or path.slid:
+            return candidates[:1]
+        if path.dgid != NO_GID:
+            return rails.one_for_each_subnet(candidates)
+        # On another subnet the same LID is another machine.
+        return [each for each in candidates if rails.is_primary(each) or not path.dlid][:1]
 
     def _index_addresses(self) -> None:
         before = self._owners
@@ -83,14 +104,43 @@ class Resolver:
     def _resolve_path(self, request: PathRequest, reply: Reply) -> int:
         if not (request.query_sa or request.path.dlid or request.path.dgid != NO_GID):
             return Status.EDESTADDR
-        endpoint = self.endpoint_for(request)
-        if endpoint is None:
+        endpoints = self._endpoints_for(request)
+        if not endpoints:
             return Status.ESRCADDR
-        if _may_mean_any_partition(request, endpoint.info.state):
+        if _may_mean_any_partition(request, endpoints[0].info.state):
             if request.lacks_tid:
                 return Status.ENODATA  # librdmacm then asks the kernel, which knows the P_Key
             reply = functools.partial(_for_this_client_only, reply)
-        endpoint.resolve_path(request, reply)
+        key = endpoints[0].key_for(request.path)
+        if len(endpoints) == 1 or request.query_sa or request.decline:
+            in_search_order(endpoints, key)[0].resolve_path(request, reply)
+        else:
+            part = attrs.evolve(request, is_search=True)
+            Search(
+                self.context, endpoints, key, lambda at, to: at.resolve_path(part, to), reply
+            ).start()
+        return Status.SUCCESS
+
+    def _resolve_name(self, request: AddressRequest, reply: Reply) -> int:
+        """A name, with no source."""
+
+        def ask(endpoint: Endpoint, reply: Reply) -> None:
+            endpoint.resolve(part, endpoint.info.default_source, reply)
+
+        rails, key = self.devices.rails, Key(request.destination.key)
+        endpoints = rails.one_for_each_subnet(rails.endpoints)
+        if not endpoints:
+            return Status.ESRCADDR
+        if not request.destination.data:
+            return Status.EDESTADDR
+        part = attrs.evolve(
+            request, is_search=len(endpoints) > 1 and not (request.recheck or request.decline)
+        )
+        if part.is_search:
+            Search(self.context, endpoints, key, ask, reply).start()
+        else:
+            first = in_search_order(endpoints, key)[0]
+            ask(first, functools.partial(_name_the_source, reply, first.info.default_source))
         return Status.SUCCESS
 
     def _resolve_address(self, request: AddressRequest, reply: Reply) -> int:
@@ -101,7 +151,7 @@ class Resolver:
             source = self.context.host.source_for(destination)
             endpoint = self._owners.get(source) if source else None
         elif source is None:
-            endpoint = _prefer_default(self.endpoints)
+            return self._resolve_name(request, reply)
         else:
             endpoint = self.owner_of(source)
         if endpoint is None:
@@ -140,11 +190,6 @@ def _may_mean_any_partition(request: PathRequest, port: PortState) -> bool:
 def _for_this_client_only(reply: Reply, answer: Answer) -> None:
     """The hit loop ignores transaction IDs, so it would give librdmacm this answer too."""
     reply(attrs.evolve(answer, entry=None))
-
-
-def _prefer_default(endpoints: list[Endpoint]) -> Endpoint | None:
-    defaults = [endpoint for endpoint in endpoints if endpoint.info.is_default]
-    return next(iter(defaults or endpoints), None)
 
 
 def _between(source: Address | None, destination: Address | None) -> PathRecord:

@@ -75,9 +75,12 @@ class SimulatedFabric:
 
     adapters: list[Adapter] = attrs.Factory(list)
     has_cap_net_raw: bool = True
+    slots: list[Adapter] = attrs.Factory(list)  # those on the PCI bus, even with no driver
 
     def devices(self) -> list[DeviceInfo]:
-        return [DeviceInfo(adapter, adapter.name) for adapter in self.adapters]
+        slots = tuple(f"slot {number}" for number in range(len(self.slots)))
+        places = {each: (slots[index], slots[:index]) for index, each in enumerate(self.slots)}
+        return [DeviceInfo(each, each.name, *places.get(each, ("", ()))) for each in self.adapters]
 
     def open(self, device: DeviceInfo) -> SimulatedDevice:
         for adapter in self.adapters:

@@ -7,13 +7,14 @@ import pytest
 
 from ib_acme import cli
 from ib_acme.classic import generate
+from ibacm.fabric import slots
 
 
 @pytest.fixture(autouse=True)
 def node(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(generate, "SYSFS_DEVICES", tmp_path / "sys")
-    monkeypatch.setattr(generate, "_listed_devices", list)
+    monkeypatch.setattr(slots, "PCI_DEVICES", tmp_path / "pci")
     monkeypatch.setattr(socket, "gethostname", lambda: "n7.example.org")
 
 
@@ -38,17 +39,44 @@ def test_generated_files_name_infiniband_ports_and_pass_the_check(tmp_path, caps
     assert capsys.readouterr().out == "no problems in new/folder/opts, new/folder/addr\n"
 
 
-def test_ports_are_numbered_in_the_order_of_libibverbs(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(generate, "_listed_devices", lambda: ["rocep1s0", "ibp9s0", "ibp130s0f0"])
-    add_port(tmp_path, "rocep1s0", 1, "4: ACTIVE", "Ethernet")
-    add_port(tmp_path, "ibp9s0", 1, "1: DOWN")
-    add_port(tmp_path, "ibp130s0f0", 1, "1: DOWN")
+def test_ports_are_numbered_by_pci_slot_whichever_adapters_are_present(tmp_path, capsys):
+    # The kernel's order is that of the inode numbers, which a test cannot choose.
+    folders = [tmp_path / f"pci/{number}" for number in range(7)]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    functions = [
+        ("0000:c1:00.0", "0x020000", "0x15b3", "rocep193s0"),
+        ("0000:c2:00.0", "0x020000", "0x8086", "irdma0"),  # another vendor's counts last
+        ("0000:c3:00.0", "0x010802", "0x15b3", None),  # not an adapter
+        ("0000:81:00.0", "0x020700", "0x15b3", "mlx5_2"),
+        ("0000:81:00.1", "0x020700", "0x15b3", "mlx5_3"),  # a virtual function
+        ("0000:41:00.0", "0x020700", "0x15b3", None),  # its driver has not got to it
+        ("0000:01:00.0", "0x020700", "0x15b3", "mlx5_1"),
+    ]
+    folders.sort(key=lambda folder: folder.stat().st_ino)
+    for folder, (slot, kind, vendor, device) in zip(folders, functions):
+        function = folder.rename(folder.with_name(slot))
+        (function / "class").write_text(f"{kind}\n")
+        (function / "vendor").write_text(f"{vendor}\n")
+        if device:
+            layer = "Ethernet" if kind == "0x020000" else "InfiniBand"
+            add_port(tmp_path, device, 1, "1: DOWN", layer)
+            (tmp_path / "sys" / device / "device").symlink_to(function)
+    (tmp_path / "pci/0000:81:00.1/physfn").mkdir()
     assert generate.generate("addr", None, ".", verbose=True) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [
-        "n7 ibp9s0 1 default",
-        "n7-2 ibp9s0 1 default",
-        "n7-3 ibp130s0f0 1 default",
+        "n7 mlx5_2 1 default",
+        "n7-2 mlx5_2 1 default",
+        "n7-4 mlx5_1 1 default",
+        "n7-6 mlx5_3 1 default",
     ]
+
+
+def test_no_address_file_is_made_for_localhost(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost.localdomain")
+    add_port(tmp_path, "mlx5_0", 1, "4: ACTIVE")
+    assert generate.generate("addr", None, ".", verbose=False) == -1
+    assert "no host name yet" in capsys.readouterr().err
 
 
 def test_with_no_adapter_only_the_options_can_be_written(tmp_path, capsys):
