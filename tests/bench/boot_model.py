@@ -25,7 +25,11 @@ def announcements(nodes, subnet, mgid):
     for node in range(2, nodes + 1):
         for rail in range(first, first + RAILS[subnet]):
             gid, lid = Gid(f"fe80::1:{node:x}:{rail:x}"), 20_000 + node * 9 + rail
-            texts = f"n{node}-{rail + 1}", f"10.{rail}.{node >> 8}.{node & 255}", f"fd00::{node:x}:{rail}"
+            texts = (
+                f"n{node}-{rail + 1}",
+                f"10.{rail}.{node >> 8}.{node & 255}",
+                f"fd00::{node:x}:{rail}",
+            )
             for address in map(Address.of, [f"n{node}"] * (rail == 0) + list(texts)):
                 yield Datagram(PeerRequest(1, [mgid], address, address).encode(), lid, 72, gid)
 
