@@ -142,9 +142,9 @@ async def test_query_sa_skips_the_cache_both_ways(autojump_clock, cluster):
 
 async def test_a_lid_with_another_ports_gid_is_no_path_and_harms_nobody(autojump_clock, cluster):
     host1, _, host3 = await cluster.start_hosts(3)
-    assert await host1.status(PathRecord(dlid=12, dgid=host3.gid)) == Status.ENODATA
+    assert await host1.status(PathRecord(dlid=12, dgid=host3.gid)) == Status.EINVAL
     await host1.path(12)
-    assert await host1.status(PathRecord(dlid=12, dgid=host3.gid)) == Status.ENODATA
+    assert await host1.status(PathRecord(dlid=12, dgid=host3.gid)) == Status.EINVAL
     assert host1.ask(PathRecord(dlid=12, dgid=GID2)).path.dlid == 12
 
 

@@ -215,8 +215,10 @@ class SimulatedSa:
         if (gid, lid) == (NO_GID, self._subnet.sm_lid):
             return attrs.evolve(_SM_PORT, lid=lid, gids=(self._subnet.sm_gid,))
         port = self._subnet.port_at(lid) if gid == NO_GID else self._subnet.port_with(gid)
-        if port is None or (lid and not port.state.owns_lid(lid)):
+        if port is None or (lid and not self._subnet.port_at(lid)):
             raise _Refusal(SaStatus.NO_RECORDS)
+        if lid and not port.state.owns_lid(lid):  # as OpenSM answers for another port's LID
+            raise _Refusal(SaStatus.INVALID_REQUEST)
         return port.state
 
     def find_path(self, query: PathRecord) -> PathRecord:
