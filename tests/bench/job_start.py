@@ -18,7 +18,7 @@ import trio.testing
 
 from ibacm.resolve.requests import PathRequest
 from libacm.path import PathRecord
-from tests.bench import prefetch_model
+from tests.bench import audit_model, prefetch_model
 from tests.simulated.cluster import open_cluster
 
 RANKS = 64
@@ -150,6 +150,8 @@ def main():
                     )
     print()
     prefetch_model.print_table(arguments.paper_nodes)
+    print()
+    audit_model.print_table(nodes=40)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.bench import prefetch_model
+from tests.bench import audit_model, prefetch_model
 from tests.bench.job_start import model
 
 PAIRS = 30 * 29
@@ -44,3 +44,10 @@ def test_whole_daemons_start_a_job_with_no_query_or_with_32_each_after_a_new_sm(
     assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
     result = model(40, "prefetch, new SM", round_trip=0.005, queue=10_000, ranks=2)
     assert (result.queries, result.failures) == (32 * 40, 0)
+
+
+@pytest.mark.parametrize("change", audit_model.CHANGES)
+def test_audits_cost_the_sm_little_and_only_a_change_for_all_brings_new_tables(change):
+    result = audit_model.model(5, change)
+    assert 0.004 < result.share_of_the_sm < 0.01
+    assert (result.tables, result.wrong) == (5 * (change == "a new QoS policy"), 0)
