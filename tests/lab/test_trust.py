@@ -235,3 +235,15 @@ def test_acme_v_on_one_route_finds_a_new_qos_policy_for_all(lab):
     assert sl not in service_levels(lab)
     assert acme(lab, "-f", "g", "-d", str(PASSIVE[0]), "-v").returncode != 0
     assert service_levels(lab) == {sl}
+
+
+def test_a_recheck_renews_the_routes_and_keeps_the_hosts_files_entries(lab):
+    names = {f"node{number}": gid for number, gid in enumerate(PASSIVE)}
+    start_with_table(lab, NO_STALE + NO_AUDITS + hosts_options(lab, **names))
+    sl = change_the_policy(lab)
+    assert sl not in service_levels(lab, names)
+    packets = Wire(lab)
+    run(lab, "cache", "recheck")
+    assert packets.sent("host1") == [], "under clush, all nodes would send that at once"
+    assert service_levels(lab, names) == {sl}
+    assert packets.sent("host1", "address request") == []
