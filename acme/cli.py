@@ -52,7 +52,7 @@ def find_subcommand(argv: list[str]) -> int | None:
 
 def _dispatch(argv: list[str]) -> int:
     index = find_subcommand(argv)
-    module = "classic.main" if index is None else SUBCOMMANDS[argv.pop(index)].module
+    module = "classic_main" if index is None else SUBCOMMANDS[argv.pop(index)].module
     status: int = importlib.import_module(f".{module}", __package__).main(argv)
     return status
 

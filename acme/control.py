@@ -194,7 +194,7 @@ class Control:
     def _without_control_socket(self) -> NoDaemon:
         import trio
 
-        from .fleet.remote import C_VERSION, read_node
+        from .remote import C_VERSION, read_node
 
         node = trio.run(read_node, self.service, self.timeout)
         if node.error or node.status.version == C_VERSION:

@@ -19,10 +19,10 @@ from libacm.queries import Query, address_query
 
 from ..control import Control, Failure, NoDaemon
 from ..fleet.polling import ask_each
-from ..fleet.remote import RemoteDaemon
 from ..hosts.destinations import address_of, apply_template, as_jobs_ask, read_node_sets, source_of
 from ..hosts.nodeset import fold
 from ..hosts.operands import Operand, guess
+from ..remote import RemoteDaemon
 from ..subcommands import counted, describe_source
 from ..terminal import complain, paint, print_json, progress
 

@@ -19,7 +19,7 @@ from libacm.wire import RECHECK
 
 from ..fleet.output import OPEN_TCP
 from ..fleet.polling import ask_each, reason_for
-from ..fleet.remote import C_VERSION, Node, RemoteDaemon, is_refused
+from ..remote import C_VERSION, Node, RemoteDaemon, is_refused
 from . import endpoints, pairs
 from .endpoints import is_limited, partition_of
 from .findings import HERE, RESTART, Broken, Check, Finding, note, run_checks

@@ -20,7 +20,7 @@ from libacm.services import LOCAL_SOCKETS
 
 from ..commands.hosts import host_of, read_adapters
 from ..control import Control, Failure, NoControlSocket, NoDaemon
-from ..fleet.remote import Node, read_node
+from ..remote import Node, read_node
 from . import endpoints
 from .endpoints import AnyStatus
 from .findings import Finding

@@ -16,8 +16,8 @@ from libacm.addresses import ADDRESS_SIZE, Address
 from libacm.services import parse_service
 
 from ..fleet.polling import ask_each
-from ..fleet.remote import MAX_DESTINATIONS, Node
 from ..hosts.operands import guess
+from ..remote import MAX_DESTINATIONS, Node
 from ..sorting import natural_order
 from .endpoints import is_limited, partition_of, uses_multicast
 from .findings import PEER, Broken, Finding, note

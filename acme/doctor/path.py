@@ -16,7 +16,7 @@ from libacm.addresses import Address, AddressType
 from libacm.queries import address_query, path_query
 from libacm.wire import RECHECK
 
-from ..fleet.remote import Node, RemoteDaemon
+from ..remote import Node, RemoteDaemon
 from . import endpoints
 from .endpoints import RECHECK_ALL
 from .findings import HERE, PEER, Broken, Finding, note, run_checks, skipped

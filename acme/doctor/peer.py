@@ -18,7 +18,7 @@ from ibacm.admin.schema import EndpointStatus
 from libacm.addresses import Address, AddressType, Gid
 
 from ..fleet.polling import reason_for
-from ..fleet.remote import Node, RemoteDaemon, is_refused, read_node
+from ..remote import Node, RemoteDaemon, is_refused, read_node
 from . import endpoints
 from .endpoints import is_limited, partition_of
 from .findings import HERE, PEER, RESTART, Broken

@@ -13,8 +13,8 @@ from libacm.queries import path_query
 from libacm.wire import QUERY_SA
 
 from ..fleet.polling import ask_each
-from ..fleet.remote import Node, RemoteDaemon
 from ..hosts.nodeset import fold
+from ..remote import Node, RemoteDaemon
 from . import endpoints
 from .endpoints import FIND_ADAPTER, START_SM, is_limited
 from .findings import Broken, Finding, note

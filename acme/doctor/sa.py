@@ -10,7 +10,7 @@ from libacm import Gid, PathRecord
 from libacm.queries import path_query
 from libacm.wire import QUERY_SA
 
-from ..fleet.remote import Node, RemoteDaemon
+from ..remote import Node, RemoteDaemon
 from .endpoints import START_SM
 from .findings import Broken
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
+from ..remote import is_refused
 from ..terminal import complain
 from .polling import Sample
-from .remote import is_refused
 
 OPEN_TCP = (
     "put `server_mode open` in /etc/rdma/ibacm_opts.cfg and run `acme restart` (drain a node to "

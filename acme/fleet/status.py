@@ -13,11 +13,11 @@ from ibacm.base.usage import of_this_node
 from libacm.addresses import printable
 
 from ..classic.output import error_record
+from ..remote import Node, is_refused, read_node
 from ..subcommands import duration
 from ..terminal import complain, paint, print_json, table
 from .output import refusal_advice
 from .polling import ask_each, reason_for
-from .remote import Node, is_refused, read_node
 
 _HEADER = (
     "HOST",

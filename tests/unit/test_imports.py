@@ -1,4 +1,4 @@
-"""Imports run from `acme` to `ibacm` to `libacm`, and in no circle. Those in functions count."""
+"""Imports run one way, between packages and between modules. Those in functions count."""
 
 import ast
 import graphlib
@@ -7,6 +7,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["libacm", "ibacm", "acme"]
+# A package, or a module beside the packages, imports only from those before it.
+ORDER = {
+    "ibacm": """
+        privileges config mad fabric base kernel cache sa endpoint_info peers resolve topology
+        serve admin daemon service install simulate cli __main__
+    """,
+    "acme": """
+        terminal cli remote control sorting hosts classic subcommands fleet classic_main commands
+        doctor report __main__
+    """,
+}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for layer in LAYERS
@@ -34,13 +45,23 @@ def imports_of(file):
     return {name.replace("ib_acme", "acme") for name in names} & FILES.keys()
 
 
-def test_imports_run_one_way():
-    graph = {name: imports_of(file) for name, file in FILES.items()}
-    assert {"ibacm.cache.state", "libacm.path"} <= graph["ibacm.cache.cache"]
-    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
+def place_of(name):
+    layer, _, inner = name.partition(".")
+    if layer not in ORDER or not inner:
+        return LAYERS.index(layer), -1
+    package, order = inner.partition(".")[0], ORDER[layer].split()
+    assert package in order, f"give {layer}.{package} a place in ORDER"
+    return LAYERS.index(layer), order.index(package)
 
-    def layer(name):
-        return LAYERS.index(name.partition(".")[0])
 
-    upward = [(name, each) for name in graph for each in graph[name] if layer(each) > layer(name)]
-    assert upward == []
+GRAPH = {name: imports_of(file) for name, file in FILES.items()}
+
+
+def test_modules_import_each_other_in_no_circle():
+    assert {"ibacm.cache.state", "libacm.path"} <= GRAPH["ibacm.cache.cache"]
+    graphlib.TopologicalSorter(GRAPH).prepare()  # raises CycleError, which names the modules
+
+
+def test_packages_import_only_from_earlier_ones():
+    pairs = [(name, each) for name in GRAPH for each in GRAPH[name]]
+    assert [(name, each) for name, each in pairs if place_of(each) > place_of(name)] == []

@@ -10,12 +10,12 @@ from libacm import operations
 from libacm.addresses import printable
 from libacm.blocking import run
 
-from ..terminal import complain
-from .counters import show_counters
-from .endpoints import show_endpoints
-from .flags import USAGE, Flags, UsageError, parse_flags
-from .output import Report
-from .resolve import show_paths
+from .classic.counters import show_counters
+from .classic.endpoints import show_endpoints
+from .classic.flags import USAGE, Flags, UsageError, parse_flags
+from .classic.output import Report
+from .classic.resolve import show_paths
+from .terminal import complain
 
 FAILED = -1
 
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
         complain(error)
         return 1
     if flags.asks_fleet:
-        from ..fleet.main import show_fleet
+        from .fleet.main import show_fleet
 
         return show_fleet(flags)
 
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
         for service in flags.services:
             status = _ask(service, flags, report) or status
     if flags.writes_files and not status:
-        from .generate import generate
+        from .classic.generate import generate
 
         status = generate(flags.address_file, flags.options_file, flags.folder, flags.verbose)
     if status or flags.verbose or not flags.writes_files:
