@@ -38,6 +38,7 @@ bench:
 model:
 	@.ci/setup demo
 	$(BIN)/python -m tests.bench.job_start $(ARGS)
+	$(BIN)/python -m tests.bench.boot_model
 
 fuzz:
 	@.ci/setup test fuzz

@@ -132,7 +132,7 @@ def model(nodes, spread=None):
 
 def print_table(sizes):
     print(
-        "| Nodes | prefetch_spread | Event | Tables | Longest wait of a query | All routes in after"
+        "| Ports | prefetch_spread | Event | Tables | Longest wait of a query | All routes in after"
         " | Job start: SA queries | Without prefetch |"
     )
     print("| --- " * 8 + "|")
