@@ -76,13 +76,16 @@ class Sources:
         if not was_quiet:
             self._event = self.address_epoch
         self._gap = 0
-        self.has_sample_failed &= self._table < self.route_epoch
 
     def note_table(self, asked: int) -> None:
         self._table = asked
         if asked > self.route_epoch:
             self.has_sample_failed = False
             self._start_sample()
+
+    def note_failed_fetch(self) -> None:
+        """The next table may never come, so no sample counts until one has."""
+        self.has_sample_failed = True
 
     def note_wrong_route(self) -> None:
         self.has_sample_failed |= self._table < self.route_epoch

@@ -123,7 +123,7 @@ class Prefetcher:
                 plan.epoch, plan.has_asked_size, is_trying = cache.trust.route_epoch, False, False
                 if is_current:  # a restored cache has proved valid
                     plan.opens = math.inf
-            cache.trust.is_table_due = self._is_automatic(plan) and not plan.problem
+            cache.trust.is_table_due = self._is_automatic(plan)
             if not self._is_automatic(plan):
                 plan.opens = math.inf
             elif (plan.problem or not is_current) and not is_trying:
@@ -257,6 +257,7 @@ class Prefetcher:
         except TableError as error:
             again = trio.current_time() + _RETRY_SECONDS * (1 + random.random())
             if not endpoint.is_closed:
+                cache.trust.note_failed_fetch()
                 self._note_problem(plan, str(error))
         else:
             await endpoint.take_table(records, began)

@@ -89,6 +89,7 @@ def test_the_sample_stands_only_for_the_table(sampled):
     "news",
     [
         lambda sources: sources.note_wrong_route(),
+        lambda sources: sources.note_failed_fetch(),
         lambda sources: setattr(sources, "is_table_due", False),
         lambda sources: sources.note_event(3),
         lambda sources: sources.doubt_routes(3, check_each=False),
