@@ -41,7 +41,8 @@ def multicasts(lab):
 
 def test_it_never_claims_localhost_and_follows_the_host_name(lab):
     def names():
-        return [each for at in status(lab, "host1")["endpoints"] for each in at["addresses"]]
+        (endpoint,) = status(lab, "host1")["endpoints"]
+        return endpoint["addresses"][2:]  # after those of IPoIB
 
     lab.start_c("host2")
     lab.path("host1", "etc/ibacm_addr.cfg").unlink()
