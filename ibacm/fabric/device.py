@@ -82,7 +82,7 @@ class LinuxDevice(abc.ABC):
         state = self._query_port(port)
         if state.link_layer != _LINK_LAYER_INFINIBAND:
             return None
-        speed = state.active_speed
+        speed = getattr(state, "active_speed_ex", 0) or state.active_speed  # only a new pyverbs
         if speed == NDR and self._sysfs.is_xdr(self._name, port):
             speed = XDR
         return PortState(

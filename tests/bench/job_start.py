@@ -134,7 +134,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nodes", type=int, nargs="+", default=[30, 100, 300])
     parser.add_argument("--round-trips", type=float, nargs="+", default=[5, 0.5], metavar="MS")
-    parser.add_argument("--paper-nodes", type=int, nargs="+", default=[100, 1000, 5000, 10_000])
+    parser.add_argument("--paper-nodes", type=int, nargs="+", default=[100, 1000, 8192, 10_000])
     arguments = parser.parse_args()
     print("| Round trip | Nodes | Setting | SA queries | Failures | Last answer |")
     print("| --- " * 6 + "|")
