@@ -93,6 +93,7 @@ def _daemon(status: Status) -> Iterator[str]:
     if status.stale_answers:
         hit_rate += f", with {counted(status.stale_answers, 'stale answer')}"
     yield _field("hit rate", hit_rate)
+    yield _field("hit loop", printable(status.hit_loop))
     times = [_times(outcome, each) for outcome, each in status.lookups.items() if each.count]
     for title, text in zip(["lookups", ""], times or ["none"]):
         yield _field(title, text)

@@ -209,6 +209,7 @@ class Status(Hello):
     observing: bool = False  # jobs and the kernel are declined
     usage: dict[str, Tally] = attrs.Factory(dict)  # by kind of caller
     missing_ports: list[MissingPort] = attrs.Factory(list)
+    hit_loop: str = "python"  # or "compiled"
 
 
 @attrs.frozen(kw_only=True)

@@ -134,6 +134,7 @@ async def report_status(daemon: ServedDaemon, take_turn: TakeTurn) -> Status:
         stale_answers=statistics.stale_answers,
         last_errors=[LoggedError(time=when, message=text) for when, text in statistics.last_errors],
         client_limits=client_limits(daemon.server),
+        hit_loop=daemon.server.hits.loop_name,
         observing=context.options.observe,
         usage=context.usage.totals(),
     )
