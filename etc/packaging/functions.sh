@@ -53,14 +53,35 @@ remove_installed_files() {
     done
 }
 
-# logrotate fails on a log that two rules name.
-yield_to_other_logrotate_rule() {
+print_logrotate_rule() {
+    cat <<'END'
+@logrotate@END
+}
+
+# The package does not ship this file, since logrotate fails on a log that two rules name.
+add_logrotate_rule() {
+    [ ! -e /etc/logrotate.d/ibacm ] || return 0
     for rule in /etc/logrotate.d/*; do
-        case ${rule##*/} in ibacm | ibacm[.~]*) continue ;; esac
-        if grep -qs '^[^#]*/var/log/ibacm\.log' "$rule"; then
-            echo "# The log is rotated by $rule." >/etc/logrotate.d/ibacm
-        fi
+        case ${rule##*/} in ibacm[.~]*) continue ;; esac
+        ! grep -qs '^[^#]*/var/log/ibacm\.log' "$rule" || return 0
     done
+    mkdir -p /etc/logrotate.d
+    print_logrotate_rule >/etc/logrotate.d/ibacm
+}
+
+# A rule that the site wrote or changed stays.
+remove_logrotate_rule() {
+    if [ "$(cat /etc/logrotate.d/ibacm 2>/dev/null)" = "$(print_logrotate_rule)" ]; then
+        rm /etc/logrotate.d/ibacm
+    fi
+}
+
+# The launchers try the same programs.
+has_python() {
+    for python in /usr/bin/python3 /usr/bin/python3.9 /usr/bin/python3.[12][0-9]; do
+        ! "$python" -Ic 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null || return 0
+    done
+    return 1
 }
 
 byte_compile() {
@@ -73,10 +94,14 @@ remove_byte_code() {
     find @library@ -type d -empty -delete
 }
 
-# Most often pyverbs is missing. The site should not learn that only at the next boot.
-warn_if_it_would_not_start() {
-    /usr/sbin/ibacm --dry-run >/dev/null ||
+# Such as a missing pyverbs. The site should not learn of them only at the next boot.
+warn_of_problems() {
+    if result=$(/usr/sbin/ibacm --dry-run); then
+        printf '%s' "$result" | /usr/bin/python3 -Ic 'import json, sys
+for problem in json.load(sys.stdin)["problems"]: print("@name@:", problem, file=sys.stderr)' || true
+    else
         say "with the files now in /etc/rdma, the daemon would not start, for the reason above"
+    fi
 }
 
 # `acme restart` leaves the old daemon alone unless the new one can take over its clients.

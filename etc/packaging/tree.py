@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
 import os
 import shutil
@@ -58,14 +59,16 @@ def bundled(root: Path) -> dict[str, metadata.Distribution]:
     return {name: by_name[name] for name in sorted(by_name) if name != "ibacm"}
 
 
-def lay_out(root: Path, wheel: Path) -> None:
-    def put(name: str, content: str | bytes, mode: int = 0o644) -> None:
-        path = Path(f"{root}{name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        data = content.encode() if isinstance(content, str) else content
-        path.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
-        path.chmod(mode)
+def put_file(root: Path, name: str, content: str | bytes, mode: int = 0o644) -> None:
+    path = Path(f"{root}{name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = content.encode() if isinstance(content, str) else content
+    path.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
+    path.chmod(mode)
 
+
+def lay_out(root: Path, wheel: Path) -> None:
+    put = functools.partial(put_file, root)
     _install_library(Path(f"{root}{LIBRARY}"), wheel)
     put(f"{LIBRARY}/byte_compile.py", fill("byte_compile.py"))
     for program, module in PROGRAMS.items():
@@ -84,7 +87,6 @@ def lay_out(root: Path, wheel: Path) -> None:
         put(f"/usr/share/man/man{page.suffix[1:]}/{page.name}.gz", _unmarked(page))
     for sample in samples():
         put(f"{SAMPLES}/{sample.name}", _unmarked(sample))
-    put("/etc/logrotate.d/ibacm", shipped_text("logrotate/ibacm"))
     put("/etc/needrestart/conf.d/ibacm.conf", fill("needrestart.conf"))
 
     project = HERE.parents[1]

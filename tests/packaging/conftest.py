@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -5,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from ibacm import __version__
-from tests.job import build_down_port
+from tests import job
 from tests.lab.conftest import make_lab  # noqa: F401
 from tests.packaging.roots import LIBRARY, PROJECT, SYSTEM_PATH, run
 
 # What rdma-core's rpm does that bears on ours: it owns the options, and stops as it is removed.
+# The version is that of an MLNX_OFED build.
 C_SPEC = """\
 Name: ibacm
-Version: 44.0
+Version: 2410mlnx54
 Release: 1
 Summary: Stands in for the C package
 License: None
@@ -32,10 +34,10 @@ install -D /dev/null %{buildroot}/etc/rdma/ibacm_opts.cfg
 
 @pytest.fixture(scope="session")
 def packages(tmp_path_factory):
-    """What `make dist` builds, by the files' extensions."""
+    """What `make dist` builds, by the files' extensions. "loop.deb" has the hit loop."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, PROJECT / "etc/packaging", folder)
-    return {path.suffix[1:]: path for path in folder.iterdir()}
+    return {"loop." * ("hitloop" in path.name) + path.suffix[1:]: path for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="session")
@@ -67,21 +69,22 @@ def c_rpm(tmp_path_factory):
 
 @pytest.fixture
 def in_the_guest(packages, unpacked, next_deb, c_rpm, tmp_path):
-    """Runs a function of `inside_guest.py`."""
+    """Runs a function of `inside_guest.py`, which finds the packages in `tmp_path`."""
     run("apt-get", "download", "ibacm", cwd=tmp_path)
     next(tmp_path.glob("ibacm_*.deb")).rename(tmp_path / "c.deb")
-    files = {"ours.deb": packages["deb"], "ours.rpm": packages["rpm"]}
-    for name, file in {**files, "next.deb": next_deb, "c.rpm": c_rpm}.items():
+    files = {"ours.deb": packages["deb"], "ours.rpm": packages["rpm"], "c.rpm": c_rpm}
+    for name, file in {**files, "loop.deb": packages["loop.deb"], "next.deb": next_deb}.items():
         shutil.copy(file, tmp_path / name)
-    shutil.copy(build_down_port(), tmp_path / "down_port.so")
     # Compiled here, since the emulated machine would take a minute for it.
+    job.build()
     tree = shutil.copytree(unpacked, tmp_path / "tree")
-    run("/usr/bin/python3", "-m", "compileall", "-q", f"{tree}{LIBRARY}")
+    sources = f"{tree}{LIBRARY}", PROJECT / "ibacm", PROJECT / "libacm"
+    run("/usr/bin/python3", "-m", "compileall", "-q", *sources)
     caches = (path.relative_to(tree) for path in tree.rglob("__pycache__"))
     run("tar", "-cf", tmp_path / "byte-code.tar", *caches, cwd=tree)
 
-    guest = PROJECT / "tests/guest/guest", "-t", "1800", "-e", "IN_IBACM_GUEST=1"
-    script = "/usr/bin/python3", "-m", "tests.packaging.inside_guest", tmp_path
-    # `acme restart` allows the new program 60 s, which a guest short of CPU time would need.
-    command = "nice", "-n", "-5", *guest, "-e", f"PATH={SYSTEM_PATH}", "--", *script
-    return lambda function: print(run(*command, function, cwd=PROJECT))
+    guest = PROJECT / "tests/guest/guest", "-t", "1800", "-n", "2"
+    script = sys.executable, "-m", "tests.packaging.inside_guest", tmp_path
+    # With no virtual environment in PATH, whose programs would hide the package's.
+    options = {"cwd": PROJECT, "env": {**os.environ, "PATH": SYSTEM_PATH}}
+    return lambda function: print(run(*guest, "--", *script, function, **options))

@@ -1,6 +1,6 @@
 """`make distros`: the deb on the oldest and the newest Debian, each with its own pyverbs.
 
-Also the swap from a running C daemon, in the guest.
+Also, in the guest: the swap from C, the upgrade from the last release, and reloading the driver.
 Too slow for `make test`. The bootstrapped systems are kept in build/distros.
 """
 
@@ -10,8 +10,10 @@ import sys
 
 import pytest
 
+from ibacm import __version__
 from tests.lab.driver import RIG
 from tests.packaging.roots import (
+    ISOLATED,
     LIBRARY,
     PROJECT,
     SYSTEM_PATH,
@@ -23,6 +25,7 @@ from tests.packaging.roots import (
 
 NEEDED = "python3,python3-pyverbs,systemd,ibacm,gcc,libc6-dev,libibverbs-dev,iproute2"
 PYTHONS = {"bullseye": "3.9", "trixie": "3.13"}
+LAST_RELEASE = "a085791"  # 0.2.0
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -34,8 +37,7 @@ def bootstrap(release):
         folder.mkdir(parents=True)
         mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
         options = "--variant=minbase", f"--include={NEEDED}", f"--cache-dir={folder.parent}"
-        # In a namespace, so that a failure leaves nothing mounted.
-        run("unshare", "--mount", "debootstrap", *options, release, folder, mirrors.split()[0])
+        run(*ISOLATED, "debootstrap", *options, release, folder, mirrors.split()[0])
         (folder / "complete").touch()
     return folder
 
@@ -47,7 +49,7 @@ def root(request, packages):
     with scratch_root(bootstrap(request.param)) as root:
         assert root.run("python3", "--version").startswith(f"Python {python}.")
         print(root.run("dpkg-query", "--show", "python3", "python3-pyverbs", "systemd"))
-        root.install_offline(packages["deb"])
+        root.install_offline(packages["deb"], packages["loop.deb"])
 
         shutil.copytree(PROJECT / "tests", root / "/suite/tests")
         tools = ["pytest", "pytest-trio", "pytest-timeout", "hypothesis", "tomli", "exceptiongroup"]
@@ -98,7 +100,7 @@ def test_the_subcommands_that_need_a_kernel(root):
         done
     """
     guest = PROJECT / "tests/guest/guest", "-t", "900", "-e", f"PATH={SYSTEM_PATH}", "--"
-    output = run(*guest, "sh", "-ec", script, "sh", *root.enter())
+    output = run(*guest, "sh", "-ec", script, "sh", *root.enter("/dev"))
     assert re.search(r"link rxe0/1 .*type GSI", output)
     assert re.search(r"\[UNREGISTER\]\s+dev \d+ rxe0", output)
 
@@ -123,3 +125,64 @@ def test_dpkg_alone_replaces_the_c_package(root, packages):
 @pytest.mark.parametrize("steps", ["swap_debs", "swap_rpms"])
 def test_under_systemd_the_c_daemon_keeps_its_client_until_a_restart(in_the_guest, steps):
     in_the_guest(steps)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The packages of the last release, built by its own scripts."""
+    folder = tmp_path_factory.mktemp("released")
+    run("git", "archive", f"--output={folder}/source.tar", LAST_RELEASE, cwd=PROJECT)
+    run("tar", "-xf", "source.tar", cwd=folder)
+    (folder / "ib_acme").symlink_to("acme")
+    run("env", f"PYTHONPATH={folder}", sys.executable, "etc/packaging", "dist", cwd=folder)
+    return {path.suffix[1:]: path for path in (folder / "dist").iterdir()}
+
+
+def test_a_job_outlives_an_upgrade_from_the_last_release_and_a_roll_back(
+    in_the_guest, released, tmp_path
+):
+    shutil.copy(released["deb"], tmp_path / "released.deb")
+    in_the_guest("upgrade_from_the_last_release_and_roll_back")
+
+
+def test_the_logrotate_rule_outlives_an_upgrade_of_the_rpm_and_a_roll_back(packages, released):
+    with scratch_root() as root:
+        rule, upgrade = root / "/etc/logrotate.d/ibacm", ("rpm", "--nodeps", "-U", "--oldpackage")
+        root.run(*upgrade, root.copy_in(released["rpm"]))
+        rule.write_text(text := rule.read_text().replace("weekly", "daily"))
+        for rpm, version in (packages["rpm"], __version__), (released["rpm"], "0.2.0"):
+            root.run(*upgrade, root.copy_in(rpm))
+            assert (root.run("ibacm", "--version"), rule.read_text()) == (
+                f"ibacm {version}\n",
+                text,
+            )
+
+
+def test_apt_rolls_back_a_first_installation_and_keeps_a_sites_rule(packages, released):
+    with scratch_root() as root:
+        root.write({"/etc/logrotate.d/ibacm": "# the site's\n"})
+        root.install_offline(packages["deb"], packages["loop.deb"])
+        options = "--allow-downgrades", "-o", "Dpkg::Options::=--force-confold"
+        root.run("apt-get", "install", "-y", *options, root.copy_in(released["deb"]))
+        assert root.run("ibacm", "--version") == "ibacm 0.2.0\n"
+        assert (root / "/etc/logrotate.d/ibacm").read_text() == "# the site's\n"
+
+
+def test_the_manuals_command_keeps_the_dependencies_of_a_meta_package(packages):
+    manual = (PROJECT / "docs/migrating.md").read_text()
+    (command,) = re.findall(r"(?m)^apt-cache depends .*", manual)
+    fields = "Version: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n"
+    with scratch_root() as root:
+        version = root.run("dpkg-query", "--show", "--showformat=${Version}", "ibacm")
+        needs = {"driver": "", "doca-ofed": f"Depends: driver, ibacm (= {version})\n"}
+        for name, line in needs.items():
+            root.write({f"/{name}/DEBIAN/control": f"Package: {name}\n{fields}{line}"})
+            root.run("sh", "-ec", f"dpkg-deb --build /{name}; dpkg --install /{name}.deb")
+        root.run("apt-mark", "auto", "driver")
+        root.run("sh", "-ec", command)
+        assert "Removing doca-ofed" in root.install_offline(packages["deb"])
+        assert root.run("apt-mark", "showmanual", "driver") == "driver\n"
+
+
+def test_the_steps_for_reloading_the_driver(in_the_guest):
+    in_the_guest("reload_the_driver")

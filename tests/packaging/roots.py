@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from ib_acme.cli import SUBCOMMANDS
+from ibacm import __version__
 from tests.job import Job
 from tests.lab.driver import lid_of
 
@@ -16,15 +17,28 @@ PROJECT = Path(__file__).parents[2]
 LIBRARY = "/usr/lib/ibacm-python"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# The mounts are made in a new namespace, so they end with the command.
+# The mounts are made in a new namespace, so they end with the command. Package scripts run here
+# as root, so they get a /dev and /run of their own, and cannot write to /sys or /proc/sys.
 _ENTER = """
 root=$1 shared=$2; shift 2
-for path in /proc /sys /dev $shared; do
+mount -t proc proc "$root/proc"
+for path in sys sysrq-trigger; do
+    [ ! -e /proc/$path ] || mount --bind -o ro "$root/proc/$path" "$root/proc/$path"
+done
+mount --bind -o ro /sys "$root/sys"
+mount -t tmpfs -o mode=755 run "$root/run"
+mount -t tmpfs -o mode=755 dev "$root/dev"
+cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/fd /dev/std* "$root/dev"
+mkdir -m 1777 "$root/dev/shm"
+for path in $shared; do
     [ -e "$root$path" ] || mkdir -p "$root$path"
     mount --rbind "$path" "$root$path"
 done
-exec chroot "$root" "$@"
+chroot "$root" "$@"
+exit
 """
+# A script that signals init or reboots reaches only the first process of these namespaces.
+ISOLATED = "unshare", "--pid", "--ipc", "--uts", "--mount-proc", "--kill-child"
 
 
 def run(*command, check=True, **options):
@@ -55,18 +69,20 @@ class Root:
 
     def enter_on_host(self, lab):
         """The same on a host of the lab."""
-        return self.enter("/run", "/etc/rdma", "/etc/hosts", "/var/log", lab.folder)
+        return self.enter("/run", "/etc/rdma", "/etc/hosts", "/var/log", "/sys/class", lab.folder)
 
     def run(self, *command, check=True):
-        return run(*self.enter(), "DEBIAN_FRONTEND=noninteractive", *command, check=check)
+        return run(
+            *ISOLATED, *self.enter(), "DEBIAN_FRONTEND=noninteractive", *command, check=check
+        )
 
     def copy_in(self, file):
         (self / f"/tmp/{file.name}").write_bytes(file.read_bytes())
         return f"/tmp/{file.name}"
 
-    def install_offline(self, deb):
+    def install_offline(self, *debs):
         apt = "apt-get", "install", "-y", "--no-install-recommends"
-        return self.run("unshare", "--net", *apt, self.copy_in(deb))
+        return self.run("unshare", "--net", *apt, *map(self.copy_in, debs))
 
 
 @contextlib.contextmanager
@@ -101,6 +117,7 @@ def do_the_main_job(lab, enter, daemon=("ibacm",)):
     on_host1(*daemon)
     lab.wait_for_joins(host1=1)
     pid = status()["pid"]
+    assert status()["hit_loop"] == "compiled"
     assert os.path.exists(f"/proc/{pid}/root{LIBRARY}")
     assert Path(f"/proc/{pid}/comm").read_text() == "ibacm\n"  # the package's scripts look for it
     for arguments in ["ibacm"], ["-x", "/usr/sbin/ibacm"]:
@@ -133,6 +150,8 @@ def run_the_other_subcommands(lab, enter):
         "check": "no problems",
         "doctor host2": f"LID {lid_of('host2')}",
         "metrics": "ibacm_",
+        "usage": "acme",
+        "report": __version__,
         "monitor --help": "usage: acme monitor",
         "resource --help": "usage: acme resource",
         "-P": "Resolve Count",

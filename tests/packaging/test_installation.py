@@ -1,5 +1,6 @@
 """Installing with pip, an old one too, in a new environment outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from tests.packaging.roots import PROJECT, scratch_root
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 HOST1 = "127.61.25.1"
+LOAD_HIT_LOOP = "from ibacm.serve import _hit_loop; print(_hit_loop.VERSION)"
 
 
 def run(*command, cwd):
@@ -29,7 +31,8 @@ def copy_source(folder):
             (folder / name).write_bytes((PROJECT / name).read_bytes())
 
 
-def test_pip_21_over_setuptools_58_installs_the_project(tmp_path):
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_pip_21_over_setuptools_58_installs_the_project(tmp_path, has_compiler):
     """As on RHEL 9. Left alone, these two install an empty package named UNKNOWN."""
     with scratch_root() as root:
         site = root.run("/usr/bin/python3", "-c", "import site; print(site.getsitepackages()[0])")
@@ -39,10 +42,14 @@ def test_pip_21_over_setuptools_58_installs_the_project(tmp_path):
             "/usr/bin/python3", "-m", "venv", "--system-site-packages", "--without-pip", "/env"
         )
         copy_source(root / "/source")
+        if not has_compiler:
+            root.run("sh", "-c", "rm /usr/bin/cc /usr/bin/*gcc*")
         pip = "/env/bin/python", "-m", "pip"
         assert root.run(*pip, "--version").startswith("pip 21.3.1 ")
         assert "installed ibacm-" in root.run(*pip, "install", "--no-deps", "/source")
         assert root.run("/env/bin/ibacm", "--version") == f"ibacm {__version__}\n"
+        loaded = root.run("/env/bin/python", "-c", LOAD_HIT_LOOP, check=False)
+        assert loaded == f"{__version__}\n" if has_compiler else "ImportError" in loaded
 
 
 @pytest.fixture
@@ -75,6 +82,8 @@ def test_an_installation_from_git_runs_everything(tmp_path, port):
             header, row = run(acme, "-P", service, cwd=tmp_path).splitlines()
             assert header.startswith("Destination,Error Count,Resolve Count,")
             assert row.startswith(f"{service},0,1,")
+            status = json.loads(run(acme, "status", "-S", service, "--json", cwd=tmp_path))
+            assert status["hit_loop"] == "compiled"
         finally:
             subnet.terminate()
     assert subnet.returncode == 0

@@ -16,13 +16,18 @@ Requires: python(abi) >= 3.9
 # On SUSE the base package lacks the sqlite3 module.
 Requires: (python311 if python311-base)
 Requires: libibverbs
+Requires(pre): /usr/bin/python3 coreutils grep sed
+Requires(pre): python(abi) >= 3.9
 Requires(post): /usr/bin/python3 coreutils grep sed
 Requires(preun): findutils
+Recommends: @hit_loop@ = %{version}-%{release}
 Recommends: python3-pyverbs >= 32
 Recommends: logrotate
 Recommends: rdma-core
-Provides: ibacm = %{version}-%{release}
-Obsoletes: ibacm < 1000
+# With no version, these meet a requirement for any version. OFED's meta-packages, and
+# rdma-core-devel before 37, require their own build of the C daemon.
+Provides: ibacm ibacm(x86-64) ibacm(aarch-64) ibacm(ppc-64) ibacm(s390-64)
+Obsoletes: ibacm
 @bundled@
 
 %description
@@ -33,6 +38,11 @@ cp -a @tree@/. %{buildroot}
 
 %pre
 @functions@
+# A Python elsewhere meets the requirements too. Failing here leaves the C package in place.
+if [ ! -x /usr/bin/python3 ] || ! has_python; then
+    say "not installed: it needs /usr/bin/python3, and Python 3.9 or later in /usr/bin"
+    exit 1
+fi
 if [ "$1" = 1 ]; then
     protect_old_daemon_from_watchdog
     # The C package is removed after this one is installed. Its script then disables the service
@@ -51,10 +61,10 @@ fi
 
 %post
 @functions@
-yield_to_other_logrotate_rule
+[ "$1" != 1 ] || add_logrotate_rule
 remove_installed_files
 byte_compile
-[ "$1" != 1 ] || warn_if_it_would_not_start
+[ "$1" != 1 ] || warn_of_problems
 
 %posttrans
 @functions@
@@ -79,6 +89,7 @@ if [ "$1" = 0 ]; then
         systemctl stop ibacm.service ibacm.socket || :
     fi
     remove_byte_code
+    remove_logrotate_rule
 fi
 
 %postun
@@ -93,4 +104,6 @@ fi
 %files
 # The C package owns this file. Were it nobody's, rpm would take it away with that package.
 %ghost %config(noreplace) %attr(644, root, root) /etc/rdma/ibacm_opts.cfg
+# The same for this one, which version 0.2.0 owned.
+%ghost %config(noreplace) %attr(644, root, root) /etc/logrotate.d/ibacm
 @files@
