@@ -12,6 +12,7 @@ import pytest
 import trio
 
 from ibacm.config.load import Config
+from ibacm.config.options import Options
 from ibacm.daemon import Daemon, Sockets
 from ibacm.fabric.verbs import VerbsFabric
 from ibacm.kernel import ls_messages, netlink
@@ -30,8 +31,8 @@ pytestmark = pytest.mark.usefixtures("patient_kernel")
 
 
 @contextlib.asynccontextmanager
-async def running(host, log, sock, clients=(), handover=None):
-    daemon = Daemon(Config(), VerbsFabric(), host, log, "node1")
+async def running(host, log, sock, clients=(), handover=None, **options):
+    daemon = Daemon(Config(Options(**options)), VerbsFabric(), host, log, "node1")
     async with trio.open_nursery() as nursery:
         await nursery.start(daemon.run, Sockets(clients, sock, handover))
         yield daemon
@@ -146,6 +147,21 @@ async def test_without_cap_net_admin_it_does_not_listen(host, log, caplog, kerne
         assert ((await ask(**TO_NODE2))[0].dlid, kernel_queries()) == (102, 1)
         async with running(host, log, systemds):
             await eventually(listening)
+
+
+async def test_with_kernel_requests_off_a_units_socket_delays_no_query(host, log, kernel_queries):
+    with (
+        netlink.open_socket(netlink.RDMA, ls_messages.GROUP) as systemds,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        activating = pool.submit(kernel_path, **TO_NODE2)
+        await trio.lowlevel.wait_readable(systemds)
+        async with running(host, log, systemds, kernel_requests=False) as daemon:
+            await eventually(activating.done)
+            assert listeners(netlink.RDMA, ls_messages.GROUP) == 0
+            paths = activating.result()[0], (await ask(**TO_NODE2))[0]
+            assert ([path.dlid for path in paths], kernel_queries()) == ([102, 102], 2)
+            assert counters(daemon).resolve == 0
 
 
 async def test_ipoib_addresses_are_found_and_followed(changed_sm, ib0, daemon):
