@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable
 
 import attrs
+import trio
 
 import libacm
 from ibacm.admin.node_schema import CachedAddress
@@ -102,8 +103,10 @@ class _PathCheck:
             return skipped(f"{address} is at {self._gid}, as its owner reports")
 
         can_recheck = not self._pair.node.is_legacy and before.address_origin != "local"
+        may_be_anywhere = not (self._pair.source or address.is_ip or before.gid)
+        resolve = self._search if may_be_anywhere and self._other_subnets() else self._resolve
         try:
-            self.path = await self._resolve(RECHECK * can_recheck)
+            self.path = await resolve(RECHECK * can_recheck)
         except (*TIMED_OUT, *DENIED) as error:
             return await self._without_answer(error)
         self._follow(self.path)
@@ -199,6 +202,28 @@ class _PathCheck:
     async def _resolve(self, flags: int = 0) -> PathRecord:
         query = address_query(self._address, self._pair.source, flags)
         return await self._daemon.resolve(query, self._timeouts.lookup)
+
+    async def _search(self, flags: int) -> PathRecord:
+        """Ask on all subnets at once, since the daemon asks on only one when it is to recheck."""
+        paths: list[PathRecord] = []
+        errors: dict[str, libacm.AcmError] = {}
+
+        async def ask(endpoint: EndpointStatus) -> None:
+            query = address_query(self._address, Address.of(endpoint.addresses[0]), flags)
+            try:
+                with RemoteDaemon(self._pair.node.host) as daemon:
+                    paths.append(await daemon.resolve(query, self._timeouts.lookup))
+                nursery.cancel_scope.cancel()
+            except libacm.AcmError as error:
+                errors[endpoint.name] = error
+
+        async with trio.open_nursery() as nursery:
+            for each in self.endpoint, *self._other_subnets():
+                if each.addresses:
+                    nursery.start_soon(ask, each)
+        if paths:
+            return paths[0]
+        raise errors.get(self.endpoint.name) or next(iter(errors.values()))
 
     async def _resolve_known(self) -> PathRecord:
         """Without multicast: by the GID that the owner reports, or by an address that is cached."""

@@ -121,4 +121,4 @@ def _last_lines(path: str) -> list[str]:
     except OSError as error:
         return [f"cannot read it: {error.strerror}"]
     whole = lines[1:] if start else lines
-    return [os.fsdecode(line) for line in whole[-LOG_LINES:]]
+    return [line.decode(errors="backslashreplace") for line in whole[-LOG_LINES:]]

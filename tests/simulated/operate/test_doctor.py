@@ -1,5 +1,6 @@
 """`acme doctor` and `acme cache warm` on one node, which may have several rails."""
 
+import itertools
 import types
 from pathlib import Path
 
@@ -34,18 +35,18 @@ async def open_for_jobs(desk, node=None, **options):
 
 @pytest.fixture
 async def gpu(desk, mock_clock):
-    """host1. The second port of its first adapter has never had a cable."""
+    """host1. The second port of its last adapter has never had a cable."""
     mock_clock.autojump_threshold = 0.002
     desk.cluster.options.update(announce=False)
     node = desk.cluster.add(rails=GPU)
-    unused = node.machine.add_port(node.rails[0].adapter, 0x99, 99)
+    unused = node.machine.add_port(node.rails[3].adapter, 0x99, 99)
     node.cluster.subnet.change(unused, active=False)
     return await open_for_jobs(desk, node)
 
 
 async def test_a_rail_that_has_been_in_use_must_work(desk, mock_clock, gpu):
     status, checks = await doctor(desk)
-    assert (status, "ibsim0 port 2 has no link" in checks["port"]) == (0, True)
+    assert (status, "ibsim3 port 2 has no link" in checks["port"]) == (0, True)
     gpu.change_rail(1, active=False)
     status, checks = await doctor(desk)
     assert (status, checks["port"]) == (1, "broken: ibsim1 port 1 has no link")
@@ -80,6 +81,39 @@ async def test_a_peer_on_the_other_subnet(desk, mock_clock, gpu):
     assert "is on the fabric, but nobody answers" in (await doctor(desk, "store"))[1]["address"]
     peer.change_rail(0, active=False)
     assert "is not on the fabric" in (await doctor(desk, "store"))[1]["address"]
+
+
+async def test_warm_takes_every_name_and_a_silent_subnet_stops_no_other(desk, mock_clock, gpu):
+    peers = await desk.cluster.start_hosts(2, rails=GPU)
+    desk.cluster.lose = lambda packet: packet.source is gpu.rails[3]
+    names = "--name", "{}-4", "--name", "{}-2", "--name", "{}-3", "--timeout", "600"
+    ran = await desk.acme("cache", "warm", *names, "host[2-3]")
+    assert (ran.status, ran.out.splitlines()) == (
+        1,
+        [
+            "warmed 0 of 2 hosts as {}-4",
+            "failed: host[2-3]",
+            "  no answer from the host, or from the SA",
+            "warmed 2 of 2 hosts as {}-2",
+            "warmed 2 of 2 hosts as {}-3",
+            "  `acme doctor host2-4` looks into one of them",
+        ],
+    )
+    for peer, rail in itertools.product(peers, (1, 2)):
+        for source, start in (None, 0), (f"host1-{rail + 1}", rail):
+            path = await gpu.path(f"{peer.name}-{rail + 1}", source, nodelay=True)
+            assert (path.sgid, path.dgid) == (
+                gpu.rails[start].state.gid,
+                peer.rails[rail].state.gid,
+            )
+
+    desk.cluster.lose = None
+    await desk.flush()
+    record = (await desk.acme("cache", "warm", *names, "host[2-4]", "--json")).json
+    assert (record["warmed"], record["failed"]) == (2, "host4")
+    assert [(each["name"], each["warmed"]) for each in record["names"]] == [
+        *[("{}-4", 2), ("{}-2", 2), ("{}-3", 2)]
+    ]
 
 
 @pytest.mark.parametrize(
