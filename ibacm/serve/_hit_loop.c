@@ -10,6 +10,8 @@
 #include <endian.h>
 #include <errno.h>
 #include <linux/netlink.h>
+#include <math.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -21,7 +23,7 @@
 /* The stable ABI has Py_buffer only from 3.11. It keeps this function, which new headers omit. */
 extern int buffer_of(PyObject *, void **, Py_ssize_t *) __asm__("PyObject_AsWriteBuffer");
 
-enum { BATCH = 256, TAKE_EVENTS = -1 };
+enum { BATCH = 256, TAKE_EVENTS = -1, LONGEST_WAIT = 86400 };
 enum { READ_SIZE = 4096, READER = 520 };    /* as in journal.py */
 enum { TID_START = 8, TID_END = 16 };       /* as in shapes.py */
 enum { NAME = 1, GID = 4, LID = 5 };        /* AddressType */
@@ -55,9 +57,10 @@ typedef struct {
 typedef struct {
 	PyObject_HEAD
 	PyObject *arguments; /* owns the objects below */
-	PyObject *client_layouts, *kernel_layouts, *plain, *clients, *send_rest, *clock;
+	PyObject *client_layouts, *kernel_layouts, *plain, *clients, *send_rest;
 	Finder *finder;
 	PyObject *page;
+	double ends;
 	int epoll, next, count; /* count is 0 between two batches */
 	struct epoll_event batch[BATCH];
 } Loop;
@@ -407,12 +410,13 @@ static void send_rest(Loop *loop, int fd, struct span reply, ssize_t sent)
 {
 	if (sent == reply.size)
 		return;
+	loop->ends = 0; /* the server may wake a task */
 	sent = sent < 0 ? 0 : sent;
 	PyObject *rest = PyBytes_FromStringAndSize(reply.data + sent, reply.size - sent);
 	Py_XDECREF(PyObject_CallFunction(loop->send_rest, "iN", fd, rest));
 }
 
-static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now, bool *has_hit)
+static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now)
 {
 	char bytes[LONGEST_REPLY];
 	struct span page, reply = { bytes, 0 };
@@ -436,7 +440,6 @@ static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now, b
 	if (request.size > 0 && try_answer(loop, loop->client_layouts, request, slot, now, &reply)) {
 		*(volatile char *)page.data = 0; /* strikes the request from the journal */
 		send_rest(loop, fd, reply, send(fd, reply.data, reply.size, MSG_NOSIGNAL));
-		*has_hit = true;
 		return NULL;
 	}
 	if (PyErr_Occurred())
@@ -486,27 +489,43 @@ static bool may_follow_event(Loop *loop, int events_fd)
 	return loop->count == BATCH;
 }
 
+/* False once the time is up, or `stop_fd` is readable, or a signal has come. */
+static bool wait_for_requests(Loop *loop, int stop_fd)
+{
+	struct pollfd watched[] = { { loop->epoll, POLLIN, 0 }, { stop_fd, POLLIN, 0 } };
+	int count, milliseconds = -1;
+
+	if (!isinf(loop->ends)) {
+		double left = loop->ends - monotonic();
+
+		milliseconds = left <= 0 ? 0 : (left < LONGEST_WAIT ? left : LONGEST_WAIT) * 1000 + 1;
+	}
+	Py_BEGIN_ALLOW_THREADS
+	count = poll(watched, 2, milliseconds);
+	Py_END_ALLOW_THREADS
+	return count > 0 && !watched[1].revents;
+}
+
 static PyObject *loop_run(PyObject *self, PyObject *arguments)
 {
 	Loop *loop = (Loop *)self;
-	PyObject *kernel, *found = NULL;
-	double turn_ends, linger;
-	int events_fd, kernel_fd = -1;
-	bool has_hit = false;
+	PyObject *kernel, *found;
+	double offset;
+	int stop_fd, events_fd, kernel_fd = -1;
 
-	if (!PyArg_ParseTuple(arguments, "ddiO", &turn_ends, &linger, &events_fd, &kernel) ||
+	if (!PyArg_ParseTuple(arguments, "ddiiO", &offset, &loop->ends, &stop_fd, &events_fd,
+			      &kernel) ||
 	    (kernel != Py_None && (kernel_fd = PyObject_AsFileDescriptor(kernel)) < 0))
 		return NULL;
 	do {
 		if (!loop->count) {
-			int count, milliseconds = has_hit ? linger * 1e3 + 0.5 : 0;
+			if (stop_fd >= 0 && !wait_for_requests(loop, stop_fd))
+				break;
 
-			Py_BEGIN_ALLOW_THREADS
-			count = epoll_wait(loop->epoll, loop->batch, BATCH, milliseconds);
-			Py_END_ALLOW_THREADS
-			if (count < 0 && errno != EINTR)
+			int count = epoll_wait(loop->epoll, loop->batch, BATCH, 0);
+			if (count < 0)
 				return PyErr_SetFromErrno(PyExc_OSError);
-			if (count <= 0)
+			if (!count)
 				break;
 			loop->next = 0;
 			loop->count = count;
@@ -514,12 +533,9 @@ static PyObject *loop_run(PyObject *self, PyObject *arguments)
 				return work(TAKE_EVENTS, 0, NULL);
 		}
 
-		OWNED time = PyObject_CallObject(loop->clock, NULL);
-		double now = time ? PyFloat_AsDouble(time) : 0;
-		if (PyErr_Occurred())
-			return NULL;
-		has_hit = loop->count == 1 && !loop->next && loop->batch[0].data.fd == kernel_fd;
-		if (has_hit) {
+		double now = monotonic() + offset;
+
+		if (loop->count == 1 && !loop->next && loop->batch[0].data.fd == kernel_fd) {
 			loop->count = 0;
 			if ((found = serve_kernel(loop, kernel_fd, now)) || PyErr_Occurred())
 				return found;
@@ -527,12 +543,12 @@ static PyObject *loop_run(PyObject *self, PyObject *arguments)
 		while (loop->next < loop->count) {
 			struct epoll_event ready = loop->batch[loop->next++];
 
-			found = serve_client(loop, ready.data.fd, ready.events, now, &has_hit);
+			found = serve_client(loop, ready.data.fd, ready.events, now);
 			if (found || PyErr_Occurred())
 				return found;
 		}
 		loop->count = 0;
-	} while (monotonic() <= turn_ends);
+	} while (monotonic() <= loop->ends);
 	Py_RETURN_NONE;
 }
 
@@ -576,10 +592,10 @@ static PyObject *loop_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
 	PyObject *epoll, *inbox;
 
 	if (!self ||
-	    !PyArg_ParseTuple(arguments, "O!O!O!OOO!O!OO", finder_type, &loop->finder, &PyDict_Type,
+	    !PyArg_ParseTuple(arguments, "O!O!O!OOO!O!O", finder_type, &loop->finder, &PyDict_Type,
 			      &loop->client_layouts, &PyDict_Type, &loop->kernel_layouts, &epoll,
 			      &inbox, &PyDict_Type, &loop->plain, &PyDict_Type, &loop->clients,
-			      &loop->send_rest, &loop->clock) ||
+			      &loop->send_rest) ||
 	    (loop->epoll = PyObject_AsFileDescriptor(epoll)) < 0 ||
 	    !(loop->page = PyObject_GetAttrString(inbox, "page")))
 		return NULL;

@@ -119,9 +119,16 @@ class Admission:
             if not client.is_surplus:
                 self._served.remove(user_of(client))
 
+    def is_listener(self, fd: int) -> bool:
+        return any(fd == listener.fileno() for listener in self._listeners)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._resume_at != math.inf
+
     def resume(self) -> None:
         """A descriptor is free."""
-        if self._resume_at != math.inf:
+        if self.is_paused:
             self._resume_at = math.inf
             for listener in self._listeners:
                 self._epoll.modify(listener, select.EPOLLIN)

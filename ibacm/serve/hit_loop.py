@@ -15,6 +15,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from math import inf
 
 from libacm.addresses import AddressType
 
@@ -32,6 +33,7 @@ TAKE_EVENTS = -1  # in place of a descriptor: events may have come before the ba
 Work = tuple[int, int, "bytes | None"]
 
 _NAME, _GID, _LID = map(int, (AddressType.NAME, AddressType.GID, AddressType.LID))
+_LONGEST_WAIT = 86_400.0  # the system call takes milliseconds, in 31 bits
 _LOCAL = Origin.LOCAL
 _ROW_SIZE, _unpack_row, _from_bytes, _join = ROW.size, ROW.unpack_from, int.from_bytes, b"".join
 
@@ -136,48 +138,54 @@ class Loop:
         plain: dict[int, tuple[int, int]],
         clients: dict[int, object],
         send_rest: Callable[[int, bytes], None],
-        clock: Callable[[], float],
     ) -> None:
         self._answer = finder.answer
         self._client_layouts, self._kernel_layouts = client_layouts, kernel_layouts
-        self._poll = epoll.poll
+        self._epoll = epoll
         self._inbox = inbox
         self._plain, self._clients = plain, clients
         self._send_rest = send_rest
-        self._clock = clock
         self._batch: Iterator[tuple[int, int]] | None = None
 
     def run(
-        self, turn_ends: float, linger: float, events_fd: int, kernel: socket.socket | None
+        self, offset: float, ends: float, stop_fd: int, events_fd: int, kernel: socket.socket | None
     ) -> Work | None:
         """Serve until there is other work, and go on from there at the next call.
 
-        Returns None between two batches, once `time.monotonic()` has passed `turn_ends` or nothing
-        is ready. After a hit it waits `linger` seconds for the next request.
+        Returns None between two batches, once `time.monotonic()` has passed `ends` or `stop_fd` is
+        readable. If `stop_fd` is -1 it never waits, and returns None when nothing is ready.
+        `offset` is how far trio's clock is ahead of `time.monotonic()`.
         """
-        poll, clock, answer, plain = self._poll, self._clock, self._answer, self._plain
+        poll, answer, plain = self._epoll.poll, self._answer, self._plain
         page, words, buffers = self._inbox.page, self._inbox.words, self._inbox.buffers
         readv, write, monotonic, layouts = os.readv, os.write, time.monotonic, self._client_layouts
-        kernel_fd = kernel.fileno() if kernel else -1
-        batch, timeout = self._batch, 0.0
-        while True:
+        kernel_fd, batch, time_left = kernel.fileno() if kernel else -1, self._batch, 0.0
+        has_events = (events_fd, select.EPOLLIN)
+        if stop_fd >= 0:
+            waiter, only_requests = select.poll(), [(self._epoll.fileno(), select.POLLIN)]
+            waiter.register(self._epoll, select.POLLIN)
+            waiter.register(stop_fd, select.POLLIN)
+            time_left = max(0.0, ends - monotonic())
+        while time_left >= 0:
             if batch is None:
-                ready = poll(timeout, BATCH)
+                if stop_fd >= 0:
+                    milliseconds = None if ends == inf else min(time_left, _LONGEST_WAIT) * 1000
+                    if waiter.poll(milliseconds) != only_requests:
+                        return None
+                ready = poll(0, BATCH)
                 if not ready:
                     return None
                 # The kernel's requests are read here only while it has the loop to itself. Among
                 # clients, one request in each batch would be too small a share for a whole node.
                 if kernel and ready[0][0] == kernel_fd and len(ready) == 1:
-                    if (request := self._serve_kernel(kernel)) is not None:
+                    if (request := self._serve_kernel(kernel, monotonic() + offset)) is not None:
                         return kernel_fd, select.EPOLLIN, request
-                    if monotonic() > turn_ends:
-                        return None
-                    timeout = linger
+                    time_left = ends - monotonic()
                     continue
                 self._batch = batch = iter(ready)
-                if len(ready) == BATCH or (events_fd, select.EPOLLIN) in ready:
+                if len(ready) == BATCH or has_events in ready:
                     return TAKE_EVENTS, 0, None
-            now, timeout = clock(), 0.0
+            now = monotonic() + offset
             for fd, events in batch:
                 if fd not in plain:
                     return fd, events, None
@@ -200,17 +208,17 @@ class Loop:
                         sent = 0
                     if sent != len(reply):
                         self._send_rest(fd, reply[sent:])
-                    timeout = linger
+                        ends = 0.0  # the server may have woken a task
                 elif request or self._clients[fd]:
                     return fd, events, request
                 else:  # a batch has one event for each descriptor, so this one is done with
                     del self._clients[fd], plain[fd]
                     os.close(fd)
             self._batch = batch = None
-            if monotonic() > turn_ends:
-                return None
+            time_left = ends - monotonic()
+        return None
 
-    def _serve_kernel(self, kernel: socket.socket) -> bytes | None:
+    def _serve_kernel(self, kernel: socket.socket, now: float) -> bytes | None:
         """A request that is no hit, or no bytes if the socket has overflowed."""
         try:
             request, (sender, _) = kernel.recvfrom(READ_SIZE)
@@ -219,7 +227,7 @@ class Loop:
         if sender:  # a process; only the kernel has port ID 0
             return None
         try:
-            reply = self._answer(self._kernel_layouts, request, 0, self._clock())
+            reply = self._answer(self._kernel_layouts, request, 0, now)
         except Exception:  # the server tries again, and reports it
             reply = None
         if not reply:

@@ -73,9 +73,14 @@ class Hits:
     def loop_name(self) -> str:
         return "python" if self.module is hit_loop else "compiled"
 
-    def forget_tables(self) -> None:
-        """Call it before looking for a hit, if anything but a hit loop has run since the last."""
+    def forget_tables(self) -> bool:
+        """Call it before looking for a hit, if anything but a hit loop has run since the last.
+
+        Returns whether a request of a known shape has come since the last call.
+        """
+        were_read = bool(self._tables)
         self._tables.clear()
+        return were_read
 
     def forget_shapes(self) -> None:
         """Call it whenever a request might go to another endpoint, or the options have changed."""

@@ -19,7 +19,7 @@ import trio
 from libacm.wire import MAX_REQUEST
 
 from ..topology.resolver import Resolver
-from . import protocol
+from . import idle, protocol
 from .accept import Admission
 from .accounting import Accounting
 from .connection import Client, EpollSet, as_socket
@@ -29,8 +29,7 @@ from .hit_loop import TAKE_EVENTS, Loop
 from .hits import Hits
 from .journal import READ_SIZE, READER, Inbox
 
-# How long we keep trio waiting. Going back through its loop costs as much as ten hits, so after
-# a hit we also wait here for the next request, for the rest of this time.
+# How long we keep trio waiting while requests are ready. A round of its loop costs ten hits.
 _TURN = 0.002
 
 # Is given a request that was no hit, or no bytes if some were lost, or None to read the socket.
@@ -45,8 +44,9 @@ class Server:
         *,
         linger: bool = True,
     ) -> None:
+        """With `linger`, the hit loop waits for the next request itself: see `idle`."""
         self._context = resolver.context
-        self._linger = 0.001 if linger else 0.0
+        self._linger = linger
         self.hits = Hits(resolver)
         self.accounting = Accounting(resolver)
         self._dispatcher = Dispatcher(resolver, self.hits, self.accounting, self._send, node_query)
@@ -145,34 +145,51 @@ class Server:
             await handover.wait_until_due()
 
     async def _serve(self, main: select.epoll) -> None:
-        hits, clock = self.hits, trio.lowlevel.current_clock().current_time
+        hits = self.hits
         connections = main, self._inbox, self._plain, self._clients, self._send_rest
         loop = hits.module.Loop(
-            hits.finder, hits.client_layouts, hits.kernel_layouts, *connections, clock
+            hits.finder, hits.client_layouts, hits.kernel_layouts, *connections
         )
+        trio_fd = idle.find_trio_descriptor() if self._linger else -1
+        may_linger = False
         while True:
-            with trio.move_on_at(self.admission.next_housekeeping):
-                await trio.lowlevel.wait_readable(main.fileno())
+            is_alone = may_linger and await idle.wait_until_alone()
+            if not is_alone:
+                with trio.move_on_at(self.admission.next_housekeeping):
+                    await trio.lowlevel.wait_readable(main.fileno())
             await trio.lowlevel.checkpoint_if_cancelled()
-            await self._drain(loop)
+            has_hit = await self._drain(loop, trio_fd if is_alone else -1)
+            may_linger = has_hit and trio_fd >= 0
             for client in self.admission.housekeep():
                 self._close(client)
 
-    async def _drain(self, loop: Loop) -> None:
-        """Serve for one turn. Each batch of ready descriptors is finished, for fairness."""
+    async def _drain(self, loop: Loop, trio_fd: int) -> bool:
+        """Serve for one turn or, unless `trio_fd` is -1, until trio has work.
+
+        Each batch of ready descriptors is finished, for fairness. Returns whether it ended in hits.
+        """
         self._is_draining = True
         self._begin_turn()
         while True:
             connected = len(self._clients)
             self.hits.forget_tables()
-            # Descriptors are closed only between two batches, so those that wait end the turn.
-            turn_ends = 0.0 if self._closing else self._turn_ends
-            work = loop.run(turn_ends, self._linger, self._events_fd, self._kernel)
+            now = time.monotonic()
+            offset = trio.current_time() - now
+            if trio_fd >= 0 and (seconds := self._seconds_free()) > 0:
+                ends = now + seconds
+            else:
+                # Descriptors are closed only between two batches, so those that wait end the turn.
+                trio_fd, ends = -1, 0.0 if self._closing else self._turn_ends
+            work = loop.run(offset, ends, trio_fd, self._events_fd, self._kernel)
+            if trio_fd >= 0:
+                self._turn_ends = time.monotonic() + _TURN
             if len(self._clients) < connected:
                 self.admission.resume()
             if work is None:
                 break
             fd, events, data = work
+            if not self.admission.is_listener(fd):
+                trio_fd = -1  # other work may be long, so it counts against the turn
             if fd == TAKE_EVENTS:
                 self._context.events.take()
             elif self._kernel and fd == self._kernel.fileno():
@@ -184,10 +201,17 @@ class Server:
             # A batch of slow requests may be long, so trio gets its turns within it too.
             if time.monotonic() > self._turn_ends:
                 await trio.lowlevel.checkpoint()
+                trio_fd = -1
                 self._begin_turn()
-        self.hits.forget_tables()
+        has_hit = self.hits.forget_tables()
         self._is_draining = False
         self._finish_closing()
+        return has_hit
+
+    def _seconds_free(self) -> float:
+        if self._closing or self.admission.is_paused:
+            return 0.0
+        return min(idle.seconds_free(), self.admission.next_housekeeping - trio.current_time())
 
     def _begin_turn(self) -> None:
         events = self._context.events

@@ -4,6 +4,7 @@ import importlib
 import os
 import select
 import socket
+import time
 from contextlib import ExitStack
 from unittest import mock
 
@@ -92,21 +93,22 @@ class Runner:
         layouts = hits.client_layouts, hits.kernel_layouts
         connections = {self.fd: (INODE, SLOT)}, {self.fd: None}, None
         self.loop = hits.module.Loop(
-            hits.finder, *layouts, epoll, self.inbox, *connections, trio.current_time
+            hits.finder, *layouts, epoll, self.inbox, *connections
         )
 
     def ask(self, request):
         """The reply, or None if the loop hands the request back."""
         self.hits.forget_tables()
         self.client.sendall(request)
-        work = self.loop.run(0.0, 0.0, -1, None)
+        offset = trio.current_time() - time.monotonic()
+        work = self.loop.run(offset, 0.0, -1, -1, None)
         assert self.inbox.words[READER] == INODE
         if work is None:
             assert self.inbox.page[0] == 0
             return self.client.recv(4096, socket.MSG_DONTWAIT)
         assert work == (self.fd, select.EPOLLIN, request)
         assert self.inbox.page[: len(request)] == request
-        assert self.loop.run(0.0, 0.0, -1, None) is None
+        assert self.loop.run(offset, 0.0, -1, -1, None) is None
         return None
 
 
