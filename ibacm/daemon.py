@@ -89,16 +89,16 @@ class Daemon:
             nursery.start_soon(self._follow_the_network)
             nursery.start_soon(self.server.accounting.observer.run)
             await nursery.start(self.resolver.devices.run)
-            handover = sockets.handover
-            if sockets.kernel:
+            handover, kernel = sockets.handover, sockets.kernel
+            waiting = handover.kernel_requests(kernel) if handover and kernel else None
+            if sockets.clients or kernel:
+                await nursery.start(self.server.run, sockets.clients, handover)
+            if kernel:
                 from .serve.local_service import serve_kernel
 
-                waiting = handover.kernel_requests(sockets.kernel) if handover else None
                 nursery.start_soon(
-                    serve_kernel, sockets.kernel, self.kernel_resolver, self.context, waiting
+                    serve_kernel, kernel, self.kernel_resolver, self.context, self.server, waiting
                 )
-            if sockets.clients:
-                await nursery.start(self.server.run, sockets.clients, handover)
             task_status.started()
 
     async def reconfigure(self, config: Config) -> list[str]:

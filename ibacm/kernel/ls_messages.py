@@ -124,6 +124,13 @@ def parse_request(request: netlink.Message) -> Query:
     raise ValueError(f"type {request.type:#x} is unknown")
 
 
+def find_dgid(datagram: bytes, dgid: Gid) -> slice | None:
+    """Where a request has this DGID, if it is written as the kernel writes it."""
+    before, found, _ = datagram.rpartition(netlink.attribute(_DGID | _MANDATORY, dgid.packed))
+    end = len(before) + len(found)
+    return slice(end - _PATH_SIZES[_DGID], end) if found else None
+
+
 def failure(request: netlink.Message) -> netlink.Message:
     """Sends the kernel to the SA. A reply that merely lacks a path would fail its query."""
     return netlink.Message(request.type, FAILED, request.sequence)

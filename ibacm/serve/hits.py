@@ -94,6 +94,7 @@ class Hits:
         return self.finder.answer(self.client_layouts, request, slot, trio.current_time())
 
     def answer_kernel(self, request: bytes) -> bytes | None:
+        self.forget_tables()
         return self.finder.answer(self.kernel_layouts, request, 0, trio.current_time())
 
     def learn_from_client(self, request: bytes, answer: Answer) -> None:
@@ -107,9 +108,10 @@ class Hits:
             self._learn(self.client_layouts, request, place, answer, make_reply, None)
 
     def learn_from_kernel(
-        self, request: bytes, dgid: slice, answer: Answer, make_reply: MakeReply, slot: int
+        self, request: bytes, dgid: slice, answer: Answer, make_reply: MakeReply, service_id: int
     ) -> None:
         """As `learn_from_client`. `dgid` is the place of the destination in `request`."""
+        slot = self._context.usage.kernel_slot(service_id)
         self._learn(self.kernel_layouts, request, dgid, answer, make_reply, slot)
 
     def _learn(

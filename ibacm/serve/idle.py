@@ -32,7 +32,7 @@ async def wait_until_alone() -> bool:
     """True if every other task is blocked. That holds until the caller wakes one, or awaits."""
     with trio.move_on_after(_PATIENCE):
         # This is `trio.testing.wait_all_tasks_blocked`. Importing that module would load pytest.
-        await trio._core.wait_all_tasks_blocked()
+        await trio._core.wait_all_tasks_blocked()  # type: ignore[attr-defined]
         return True
     return False
 

@@ -21,6 +21,8 @@ from libacm.wire import Status
 
 from ..kernel import ipoib, ls_messages, netlink
 from ..kernel.netlink import Message
+from .hits import Hits
+from .server import Server
 
 _BUFFER = 4 << 20  # room for some thousands of requests, as when a file system is mounted
 _NOT_LISTENING = "not answering the kernel's path requests, which go to the SA instead: %s"
@@ -72,16 +74,18 @@ async def serve_kernel(
     sock: socket.socket,
     resolver: Resolves,
     context: Context,
+    server: Server,
     waiting: dict[Hashable, bytes] | None = None,
 ) -> None:
     """Run until cancelled. The socket may be systemd's, whose rights are not ours.
 
+    `server` must be running: it reads the socket, and its hit loop answers what it can.
     `waiting` has the requests that an earlier process left, and from then on ours.
     """
     log, events = context.log, context.events
     sock.setblocking(False)
     service = LocalService(
-        functools.partial(netlink.send, sock), resolver, context.host, log, waiting
+        functools.partial(netlink.send, sock), resolver, context.host, log, waiting, server.hits
     )
     if not (context.options.kernel_requests and _join(sock, log)):
         # The kernel waits for any member of the group, and systemd may keep this socket open.
@@ -91,15 +95,19 @@ async def serve_kernel(
     events.take()
     for key in list(waiting or ()):
         service.handle(service.waiting.pop(key))
-    while True:
-        await trio.lowlevel.wait_readable(sock)
-        await trio.lowlevel.checkpoint_if_cancelled()  # what is unread goes to the next process
-        batch = netlink.pending(sock)
+
+    def take(request: bytes | None) -> None:
+        if request is None:
+            batch = netlink.pending(sock)
+        else:
+            batch = netlink.Batch([request], overrun=not request)
         if batch.overrun:
             log.warning("some of the kernel's path requests were lost; it asks the SA for those")
         events.take()  # IPoIB asks because of a port event, and keeps the path that it gets
         for datagram in batch.datagrams:
             service.handle(datagram)
+
+    await server.serve_kernel(sock, take)
 
 
 class LocalService:
@@ -112,7 +120,9 @@ class LocalService:
         host: Host,
         log: logging.Logger,
         waiting: dict[Hashable, bytes] | None = None,
+        hits: Hits | None = None,
     ) -> None:
+        self._hits = hits
         self.waiting = {} if waiting is None else waiting  # one that is removed gets no reply
         self._send = send
         self._resolver = resolver
@@ -140,6 +150,8 @@ class LocalService:
         self.waiting.clear()
 
     def _start(self, request: Message) -> None:
+        if self._hits and (reply := self._hits.answer_kernel(bytes(request))):
+            return self._reply(next(netlink.messages(reply)))
         try:
             query = ls_messages.parse_request(request)
             source = self._source(query) if isinstance(query, ls_messages.IpQuery) else None
@@ -147,7 +159,8 @@ class LocalService:
             self._log.info("refused a request from the kernel: %s", error)
             self._reply(ls_messages.failure(request))
             return
-        answered = functools.partial(self._answer, request, query)
+        generation = self._hits.generation if self._hits else 0
+        answered = functools.partial(self._answer, request, query, generation)
         if isinstance(query, ls_messages.PathQuery):
             port = query.device, query.port
             asked = PathRequest(query.path, device_port=port, caller=Caller.KERNEL)
@@ -158,10 +171,14 @@ class LocalService:
             self._resolver.count_refusal(Status.ESRCADDR)
             answered(Answer(Status.ESRCADDR))
 
-    def _answer(self, request: Message, query: ls_messages.Query, answer: Answer) -> None:
+    def _answer(
+        self, request: Message, query: ls_messages.Query, generation: int, answer: Answer
+    ) -> None:
         """Never raises: the lookup that calls it has other requests to answer."""
         try:
             self._reply(_reply_for(request, query, answer))
+            if self._hits and self._hits.generation == generation:
+                _learn_shape(self._hits, request, query, answer)
         except Exception:
             self._decline_after_fault(request)
 
@@ -185,6 +202,17 @@ class LocalService:
             self._send(reply)
         except OSError as error:
             self._log.warning("cannot reply to the kernel: %s", error)
+
+
+def _learn_shape(hits: Hits, request: Message, query: ls_messages.Query, answer: Answer) -> None:
+    def make_reply(path: bytes) -> bytes | None:
+        reply = _reply_for(request, query, Answer(Status.SUCCESS, path))
+        return None if reply.flags & ls_messages.FAILED else bytes(reply)
+
+    if answer.entry and isinstance(query, ls_messages.PathQuery):
+        datagram = bytes(request)
+        if dgid := ls_messages.find_dgid(datagram, query.path.dgid):
+            hits.learn_from_kernel(datagram, dgid, answer, make_reply, query.path.service_id)
 
 
 def _reply_for(request: Message, query: ls_messages.Query, answer: Answer) -> Message:

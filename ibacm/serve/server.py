@@ -112,7 +112,7 @@ class Server:
     async def serve_kernel(self, sock: socket.socket, take: TakeFromKernel) -> None:
         """Have the running server read the kernel's socket too, until cancelled."""
         main = self._epolls[EpollSet.MAIN]
-        if not main.closed:
+        if not main.closed:  # as it is after `hand_over`
             main.register(sock, select.EPOLLIN)
         self._kernel, self._take_from_kernel = sock, take
         await trio.sleep_forever()
@@ -147,9 +147,7 @@ class Server:
     async def _serve(self, main: select.epoll) -> None:
         hits = self.hits
         connections = main, self._inbox, self._plain, self._clients, self._send_rest
-        loop = hits.module.Loop(
-            hits.finder, hits.client_layouts, hits.kernel_layouts, *connections
-        )
+        loop = hits.module.Loop(hits.finder, hits.client_layouts, hits.kernel_layouts, *connections)
         trio_fd = idle.find_trio_descriptor() if self._linger else -1
         may_linger = False
         while True:

@@ -202,31 +202,24 @@ class Served:
         self.socket.setblocking = self.socket.setsockopt = lambda *_: None
         self.context = Context(Config(Options(), (), {}), None, LOG, Limits(), Random())
         self.scope = trio.CancelScope()
-        self.on_wake = lambda: None
-        monkeypatch.setattr(trio.lowlevel, "wait_readable", self._wait_readable)
+        self.hits = None
         monkeypatch.setattr(local_service, "_check_that_replies_count", lambda: None)
         monkeypatch.setattr(netlink, "set_membership", lambda *a: self.memberships.append(a[2]))
         monkeypatch.setattr(netlink, "send", lambda _, reply: self.replies.append(reply))
 
-    async def _wait_readable(self, _):
-        await trio.sleep(0 if self.socket.waiting else 99)
-        self.on_wake()
+    async def serve_kernel(self, sock, take):
+        """In place of the server."""
+        take(None)
 
     async def run(self, waiting=None):
         self.scope.deadline = trio.current_time() + 1
         with self.scope:
-            await local_service.serve_kernel(self.socket, self.rig, self.context, waiting)
+            await local_service.serve_kernel(self.socket, self.rig, self.context, self, waiting)
 
 
 @pytest.fixture
 def served(rig, monkeypatch):
     return Served(rig, monkeypatch)
-
-
-async def test_a_request_that_comes_with_the_stop_is_left_for_the_next_process(served):
-    served.on_wake = served.scope.cancel
-    await served.run()
-    assert (list(served.socket.waiting), served.replies) == ([bytes(REQUEST)], [])
 
 
 async def test_an_event_that_waits_is_taken_before_the_request(served, rig, autojump_clock):

@@ -92,9 +92,7 @@ class Runner:
         epoll.register(served, select.EPOLLIN)
         layouts = hits.client_layouts, hits.kernel_layouts
         connections = {self.fd: (INODE, SLOT)}, {self.fd: None}, None
-        self.loop = hits.module.Loop(
-            hits.finder, *layouts, epoll, self.inbox, *connections
-        )
+        self.loop = hits.module.Loop(hits.finder, *layouts, epoll, self.inbox, *connections)
 
     def ask(self, request):
         """The reply, or None if the loop hands the request back."""
