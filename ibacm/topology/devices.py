@@ -2,57 +2,34 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NoReturn
 
-import attrs
 import trio
 
-from libacm.addresses import Address, printable
+from libacm.addresses import printable
 
 from ..base.context import Context
-from ..base.host import InterfaceAddress
 from ..base.retry import back_off
 from ..base.waiting import Signal
-from ..config.addresses import AddressLine, default_addresses, short_name
 from ..fabric.interface import (
-    PARTITION_MASK,
     Device,
     DeviceInfo,
     Fabric,
     FabricError,
     PortState,
 )
+from .adapter import Adapter
+from .addressing import Addressing
 from .endpoint import Endpoint
 from .history import PortHistory
-from .numbering import PortNumbering
-from .port import Addresses, OnOpen, Port
-from .rails import PortName, Rails, may_stand_in
+from .port import OnOpen, Port
+from .rails import Rails
 
 _JOIN_TIMEOUT = 1.0
-
-
-@attrs.define(eq=False)
-class _Adapter:
-    """A device that is present. It is open only while it has InfiniBand ports."""
-
-    info: DeviceInfo
-    pauses: Iterator[float]
-    former_names: set[str] = attrs.Factory(set)
-    device: Device | None = None
-    ports: dict[int, Port] = attrs.Factory(dict)
-    port_count: int = 0
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
-    open_at: float = -math.inf
-    problem: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.info.name
 
 
 class Devices:
@@ -62,17 +39,13 @@ class Devices:
         """`on_change` is called whenever a request might now go to another endpoint."""
         self._context = context
         self.fabric = fabric
-        self._hostname = hostname
         self._on_change = on_change
-        self._adapters: dict[Hashable, _Adapter] = {}
-        self._interface_addresses: list[InterfaceAddress] = []
+        self._adapters: dict[Hashable, Adapter] = {}
         self._look_again = Signal()
         self._list_again_at = math.inf
-        self._lack = ""
-        self._absent: set[str] = set()
         self.endpoints: list[Endpoint] = []
         self.history = PortHistory()
-        self.numbering = PortNumbering()
+        self.addressing = Addressing(context, hostname, self.history)
         self.rails = Rails([], None, self.history)
         self.on_open: OnOpen = lambda port, endpoint: None
 
@@ -88,39 +61,33 @@ class Devices:
         return {each.name: each.problem for each in self._adapters.values() if each.problem}
 
     def set_hostname(self, hostname: str) -> None:
-        if hostname != self._hostname:
+        if hostname != self.addressing.hostname:
             self._context.log.info("the host name is now %s", printable(hostname))
-            self._hostname = hostname
+            self.addressing.hostname = hostname
             self.arrange(changed=True)
 
     def read_interfaces(self) -> None:
         found = self._context.host.interface_addresses()
-        if found != self._interface_addresses:
-            self._interface_addresses = found
+        if found != self.addressing.interface_addresses:
+            self.addressing.interface_addresses = found
             self.arrange()
 
     def arrange(self, *, changed: bool = False) -> None:
         """Give every port the endpoints that the addresses call for."""
-        numbered = self._number_ports()
-        self.history.follow(self.ports)
-        lines, primary = self._address_lines(numbered)
-        for adapter in self._adapters.values():
-            for port in adapter.ports.values():
-                changed |= port.arrange(self._addresses_of(adapter, port, lines))
+        changed |= self.addressing.assign(self._adapters.values())
         self.endpoints = [endpoint for port in self.ports for endpoint in port.endpoints]
         before = self.rails.endpoints
-        self.rails = Rails(sorted(self.ports, key=lambda port: port.ordinal), primary, self.history)
+        ports = sorted(self.ports, key=lambda port: port.ordinal)
+        self.rails = Rails(ports, self.addressing.primary, self.history)
         self.rails.choose_listeners()
         for endpoint in self.endpoints:
             endpoint.groups.on_change = self.rails.choose_listeners
         if changed or self.rails.endpoints != before:
             self._on_change()
-        self._say_what_is_missing()
-        self._say_which_lines_wait(lines)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> NoReturn:
         """Has started once the preloads are in and the groups have had a moment to be joined."""
-        self._interface_addresses = self._context.host.interface_addresses()
+        self.addressing.interface_addresses = self._context.host.interface_addresses()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_the_kernel)
             self._scan(nursery)
@@ -159,7 +126,7 @@ class Devices:
         for info in present:
             adapter = before.pop(info.key, None)
             if adapter is None:
-                adapter = _Adapter(info, back_off(self._context.random, 0.2, 60))
+                adapter = Adapter(info, back_off(self._context.random, 0.2, 60))
                 log.info("device %s appeared", printable(info.name))
             elif adapter.name != info.name:
                 log.info("device %s is now %s", printable(adapter.name), printable(info.name))
@@ -177,7 +144,7 @@ class Devices:
                 self._open(adapter, info, nursery)
         self.arrange(changed=True)
 
-    def _open(self, adapter: _Adapter, info: DeviceInfo, nursery: trio.Nursery) -> None:
+    def _open(self, adapter: Adapter, info: DeviceInfo, nursery: trio.Nursery) -> None:
         device = None
         try:
             device = self.fabric.open(info)
@@ -200,23 +167,23 @@ class Devices:
             # Holding an Ethernet device open would only block its removal.
             device.close()
 
-    def _new_port(self, adapter: _Adapter, device: Device, number: int) -> Port:
+    def _new_port(self, adapter: Adapter, device: Device, number: int) -> Port:
         on_subnet = functools.partial(self.arrange, changed=True)
         return Port(self._context, device, adapter.name, number, self.on_open, on_subnet)
 
-    def _shut(self, adapter: _Adapter) -> None:
+    def _shut(self, adapter: Adapter) -> None:
         ports, adapter.ports, adapter.device = adapter.ports, {}, None
         adapter.scope.cancel()
         for port in ports.values():
             port.close()
 
-    def _retry_later(self, adapter: _Adapter, problem: str) -> None:
+    def _retry_later(self, adapter: Adapter, problem: str) -> None:
         if problem != adapter.problem:
             self._context.report(f"cannot use {printable(adapter.name)}: {problem}")
         adapter.problem = problem
         adapter.open_at = trio.current_time() + next(adapter.pauses)
 
-    async def _serve(self, adapter: _Adapter, device: Device, scope: trio.CancelScope) -> None:
+    async def _serve(self, adapter: Adapter, device: Device, scope: trio.CancelScope) -> None:
         problem = ""
 
         def fail(error: FabricError) -> None:
@@ -248,12 +215,12 @@ class Devices:
             self._retry_later(adapter, problem)
             self._look_again.set()
 
-    def _take_events(self, adapter: _Adapter, device: Device, numbers: frozenset[int]) -> None:
+    def _take_events(self, adapter: Adapter, device: Device, numbers: frozenset[int]) -> None:
         for number in sorted(numbers & adapter.ports.keys()):
             adapter.ports[number].take_event(device.read_port(number) or PortState(active=False))
         self.arrange(changed=True)
 
-    async def _serve_port(self, adapter: _Adapter, device: Device, number: int) -> None:
+    async def _serve_port(self, adapter: Adapter, device: Device, number: int) -> None:
         """A fault of ours on one port costs that port its cache, and the others nothing."""
         while adapter.device is device:
             port = adapter.ports[number]
@@ -271,7 +238,7 @@ class Devices:
                 self.arrange(changed=True)
                 await trio.sleep(0.5)
 
-    async def _look_for_the_sm(self, adapter: _Adapter, device: Device, port: Port) -> NoReturn:
+    async def _look_for_the_sm(self, adapter: Adapter, device: Device, port: Port) -> NoReturn:
         """An SM that does not ask clients to register again may move with no event."""
         while True:
             await port.sa.timed_out.wait()
@@ -280,110 +247,3 @@ class Devices:
                 if device.read_port(port.number) != port.state:
                     self._take_events(adapter, device, frozenset([port.number]))
             await trio.sleep(1)
-
-    # Addresses.
-
-    def _number_ports(self) -> list[PortName | None]:
-        counts = {each.info: each.port_count for each in self._adapters.values()}
-        numbered = self.numbering.ports(counts)
-        ordinals = {name: ordinal for ordinal, name in enumerate(numbered, 1)}
-        for port in self.ports:
-            port.ordinal = ordinals.get(port.name, len(numbered) + 1)
-        return numbered
-
-    def _address_lines(
-        self, numbered: list[PortName | None]
-    ) -> tuple[tuple[AddressLine, ...], PortName | None]:
-        """The lines, and the primary port, which may be down."""
-        lines, first = self._context.config.addresses, self.history.first
-        if lines is not None:
-            return lines, self._primary_in(lines) or first
-        # The host name stays on its subnet, since it says which subnet a bare LID is on.
-        able = [p for p in self.ports if p.state.active and may_stand_in(p, first, self.history)]
-        holder = min(able, key=lambda port: port.ordinal).name if able else first
-        return tuple(default_addresses(self._hostname, numbered, holder)), holder
-
-    def _primary_in(self, lines: tuple[AddressLine, ...]) -> PortName | None:
-        """The port of the line that has the host name, or else of the first line."""
-        names = self._hostname.lower(), short_name(self._hostname).lower()
-        line = min(lines, key=lambda each: each.text.lower() not in names, default=None)
-        if line is None:
-            return None
-        for adapter in self._adapters.values():
-            for port in adapter.ports.values():
-                if self._lines_of(adapter, port, (line,)):
-                    return port.name
-        return line.device, line.port
-
-    def _lines_of(
-        self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
-    ) -> list[AddressLine]:
-        # A file may use a name from before a rename, unless another device has taken it.
-        taken = {other.name.lower() for other in self._adapters.values()}
-        names = (adapter.former_names - taken) | {adapter.name.lower()}
-        return [line for line in lines if line.device.lower() in names and line.port == port.number]
-
-    def _addresses_of(
-        self, adapter: _Adapter, port: Port, lines: tuple[AddressLine, ...]
-    ) -> Addresses:
-        if not port.state.active:
-            return {}
-        default = port.state.pkeys[0] if port.state.pkeys else 0
-        listed = [
-            (line.pkey or default, line.address, line.text)
-            for line in self._lines_of(adapter, port, lines)
-        ]
-        in_file = {address for _, address, _ in listed}
-        guids = {gid.packed[8:] for gid in port.state.gids}
-        interfaces = [
-            (each.pkey, each.address, str(each.address))
-            for each in self._interface_addresses
-            if each.gid.packed[8:] in guids
-        ]
-        found: dict[int, dict[Address, str]] = collections.defaultdict(dict)
-        # C lists the interfaces' addresses first; those in the file too keep the file's order.
-        first = [each for each in interfaces if each[1] not in in_file]
-        for pkey, address, text in first + listed + interfaces:
-            found[pkey & PARTITION_MASK].setdefault(address, text)
-        return found
-
-    def _say_what_is_missing(self) -> None:
-        ports = self.ports
-        if self.endpoints or (self.problems and not ports):
-            lack = ""
-        elif not ports:
-            lack = "no InfiniBand device was found (is its driver loaded?); waiting for one"
-        elif not any(port.state.active for port in ports):
-            lack = "no InfiniBand port is active (cable, subnet manager?); waiting for one"
-        elif self._context.config.addresses is None and not short_name(self._hostname):
-            lack = "this node has no host name yet, and no IPoIB address; waiting for either"
-        else:
-            lack = "no active port has an address; check the address file's devices and P_Keys"
-        if lack and lack != self._lack:
-            self._context.report(lack)
-        self._lack = lack
-
-    def _say_which_lines_wait(self, lines: tuple[AddressLine, ...]) -> None:
-        """While other addresses make endpoints, nothing else shows a mistyped device or P_Key."""
-        port_counts = {
-            name: math.inf if adapter.problem else adapter.port_count
-            for adapter in self._adapters.values()
-            for name in (*adapter.former_names, adapter.name.lower())
-        }
-        absent = {
-            f"{line.device} port {line.port}"
-            for line in lines
-            if port_counts and line.port > port_counts.get(line.device.lower(), 0)
-        }
-        absent.update(
-            f"P_Key {line.pkey:#06x} on {line.device} port {line.port}"
-            for adapter in self._adapters.values()
-            for port in adapter.ports.values()
-            for line in self._lines_of(adapter, port, lines)
-            if line.pkey and port.state.active and not port.is_member(line.pkey)
-        )
-        for what in sorted(absent - self._absent):
-            self._context.report(
-                f"the address file names {what}, which is not there; waiting for it"
-            )
-        self._absent = absent

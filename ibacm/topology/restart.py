@@ -36,7 +36,7 @@ def take_snapshot(context: Context, devices: Devices, boot_time: float) -> bytes
         "statistics": context.statistics.dump(),
         "usage": context.usage.dump(),
         "first_lids": {guid.hex(): lid for guid, lid in context.first_lids.items()},
-        "port_numbers": devices.numbering.dump(),
+        "port_numbers": devices.addressing.numbering.dump(),
         "used_ports": devices.history.dump(),
         "refuted_lines": {
             key: snapshot.dump_refuted(lines) for key, lines in context.refuted_lines.items()
@@ -74,7 +74,7 @@ class Restorer:
                 context.usage.restore(document["usage"])
             for guid, lid in document["first_lids"].items():
                 context.first_lids[bytes.fromhex(guid)] = lid
-            devices.numbering.restore(document.get("port_numbers", [{}, {}]))
+            devices.addressing.numbering.restore(document.get("port_numbers", [{}, {}]))
             devices.history.restore(document.get("used_ports", []))
             for key, lines in document.get("refuted_lines", {}).items():
                 context.refuted_lines[key] = snapshot.restore_refuted(lines)
