@@ -241,10 +241,12 @@ def test_group(lab):
 def test_address_route_and_cached_path(lab):
     routes = lab.path("host1", "etc/ibacm_route.data")
     routes.write_text(route_file(lid=77))
-    lab.path("host1", "etc/ibacm_hosts.data").write_text("gone fe80::200:0:0:9901\n")
+    lab.path("host1", "etc/ibacm_hosts.data").write_text(
+        "denied fe80::200:0:0:9801\ngone fe80::200:0:0:9901\n"
+    )
     lab.start_ours("host1", "route_preload opensm_full_v1\naddr_preload acm_hosts\nretries 0\n")
     expect(lab, "address", "nobody answers for absent.*`acme doctor` on that node", "absent")
-    expect(lab, "route", "the port of gone is not on the fabric", "gone")
+    expect(lab, "route", "the port of denied is not on the fabric", "denied")
     # The route file has a path to a port that the SA denies, which doctor's query drops.
     routes.write_text(route_file(lid=12).replace("0x0200000000000201", "0x0200000000009901"))
     assert acme(lab, "reload").returncode == 0
