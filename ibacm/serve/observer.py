@@ -86,15 +86,24 @@ class Observer:
             self._queue.clear()
 
     async def _check(self, request: Declined, sample: _Sample, pause: Future[float]) -> None:
+        try:
+            seconds = await self._look_up_or_audit(request, sample)
+        except Exception:  # connected jobs would die with the daemon
+            self._context.log.exception("internal error while checking a declined request")
+            seconds = 1.0
+        pause.set(seconds)
+
+    async def _look_up_or_audit(self, request: Declined, sample: _Sample) -> float:
+        """Returns how long to pause."""
         finding = None
         if not request.is_cached():
             queries = await request.look_up()
         elif sample.was_cached and (finding := await request.audit()):
             queries = 1
         else:
-            return pause.set(0)
+            return 0.0
         tally = self._usage.tallies[sample.slot]
         tally.queries_sent += queries
         tally.audits_agreed += finding is Finding.AGREES
         tally.audits_differed += finding in (Finding.PEER_CHANGED, Finding.MISMATCH)
-        pause.set(_PAUSE * (queries + 1))
+        return _PAUSE * (queries + 1)

@@ -11,6 +11,7 @@ import trio
 
 from ibacm.base.usage import IPOIB, KERNEL_OTHER, KERNEL_REPEAT, Identity, Kind, Tally
 from ibacm.cache.policy import Caller
+from ibacm.resolve.declined import Declined
 from ibacm.resolve.requests import PathRequest
 from libacm.addresses import Gid
 from libacm.path import PathRecord
@@ -172,6 +173,20 @@ async def test_a_sample_that_fails_is_no_error_of_a_request(observing, autojump_
     assert observing.host1.counters == Counters(0, 1, 1, 1, 0, 0, 0)
 
 
+async def test_a_fault_in_one_sample_ends_neither_the_daemon_nor_the_sampling(
+    observing, autojump_clock, monkeypatch
+):
+    host1, job = observing.host1, await observing.connect()
+    with monkeypatch.context() as patch:
+        patch.setattr(Declined, "look_up", None)
+        await job.ask(AS_A_JOB)
+        await trio.sleep(2)
+    assert host1.log.records.pop().exc_info[0] is TypeError
+    await job.ask(AS_A_JOB)
+    await trio.sleep(2)
+    assert rows(host1)[US].queries_sent == 1
+
+
 async def test_the_kernels_repeat_of_a_declined_job_is_not_counted_twice(observing, autojump_clock):
     host1, gid, job = observing.host1, observing.host2.gid, await observing.connect()
     await job.ask(AS_A_JOB)
@@ -216,7 +231,7 @@ async def test_going_live_and_back_takes_a_reload_and_keeps_the_job(observing, a
 async def test_going_live_ends_the_sampling(observing, autojump_clock):
     host1, job = observing.host1, await observing.connect()
     await job.ask_all([resolve(path(dlid=lid)) for lid in range(100, 200)])
-    await trio.sleep(1)
+    await trio.sleep(1.1)  # between two samples
     await set_options(host1, observe=False)
     sent = len(host1.path_queries())
     await trio.sleep(60)
