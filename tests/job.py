@@ -9,21 +9,15 @@ TESTS = Path(__file__).resolve().parent
 PATIENCE = 120
 
 
-def build(source="job.c", *flags):
-    """The path of the program or library."""
-    source = TESTS / source
-    built = TESTS.parent / "build" / source.stem
+def build():
+    """The path of the program."""
+    source, built = TESTS / "job.c", TESTS.parent / "build/job"
     if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
         built.parent.mkdir(exist_ok=True)
         fresh = built.with_suffix(f".{os.getpid()}")  # several tests may build at once
-        subprocess.run(["cc", "-o", fresh, source, *(flags or ["-lrdmacm"])], check=True)
+        subprocess.run(["cc", "-o", fresh, source, "-lrdmacm"], check=True)
         fresh.replace(built)
     return str(built)
-
-
-def build_down_port():
-    """To preload into the C daemon, which would exit in the guest for want of an adapter."""
-    return build("down_port.c", "-shared", "-fPIC", "-Wl,--no-as-needed", "-libverbs")
 
 
 class Job:
