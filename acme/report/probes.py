@@ -17,7 +17,6 @@ import trio
 from ibacm.config.options import Options
 from ibacm.fabric.interface import (
     FULL_MEMBER,
-    QKEY,
     Channel,
     Device,
     Fabric,
@@ -39,11 +38,11 @@ from ibacm.mad.sa import (
     path_mask,
 )
 from ibacm.mad.tables import NODE_RECORD, NodeRecord
-from ibacm.peers.groups import group_target
+from ibacm.peers.groups import group_target, join_request
 from ibacm.sa.channel import TID_MASK
 from ibacm.sa.tables import TableError, fetch_paths, sa_pkey_index, sa_target
 from libacm.addresses import Gid, printable
-from libacm.path import PATH_RECORD, SELECTOR_EXACTLY, PathRecord
+from libacm.path import PATH_RECORD, PathRecord
 
 from ..doctor.findings import Finding, skipped
 from ..subcommands import counted
@@ -56,8 +55,6 @@ _TABLE_SECONDS = 16.0
 _ECHO_TRIES = 10  # the SM may take a moment to have the switches forward a new group
 _ECHO_SECONDS = 0.2
 _RECEIVES = 8
-_SITE_LOCAL = 5
-_JOIN_AS_MEMBER = 1
 _LEAVE_MASK = 0x10003  # MGID, port GID and join state
 
 
@@ -159,19 +156,8 @@ class _Port:
         if not self._answers:
             return skipped("the SA has not answered")
         rate, mtu, gid = self._options.min_rate_code, self._options.min_mtu_code, self._state.gid
-        request = McMemberRecord(
-            Gid(group_gid(self._pkey, rate, mtu).packed[:9] + gid.packed[9:]),
-            gid,
-            QKEY,
-            mtu_selector=SELECTOR_EXACTLY,
-            mtu=mtu,
-            pkey=self._pkey | FULL_MEMBER,
-            rate_selector=SELECTOR_EXACTLY,
-            rate=rate,
-            scope=_SITE_LOCAL,
-            join_state=_JOIN_AS_MEMBER,
-        )
-        membership = MC_MEMBER_RECORD.encode(request)
+        mgid = Gid(group_gid(self._pkey, rate, mtu).packed[:9] + gid.packed[9:])
+        membership = MC_MEMBER_RECORD.encode(join_request(mgid, gid, self._pkey, rate, mtu))
         with contextlib.closing(self._open("verbs")) as channel:
             try:
                 joined = await self._ask(

@@ -112,18 +112,8 @@ class Groups:
 
     async def _join(self, rate: int, mtu: int) -> McMemberRecord | None:
         info = self._info
-        request = McMemberRecord(
-            group_gid(info.pkey, rate, mtu),
-            info.state.gid,
-            QKEY,
-            mtu_selector=SELECTOR_EXACTLY,
-            mtu=mtu,
-            # OpenSM lets no limited member into a group that has a limited P_Key itself.
-            pkey=info.pkey | FULL_MEMBER,
-            rate_selector=SELECTOR_EXACTLY,
-            rate=rate,
-            scope=_SITE_LOCAL,
-            join_state=_JOIN_AS_MEMBER,
+        request = join_request(
+            group_gid(info.pkey, rate, mtu), info.state.gid, info.pkey, rate, mtu
         )
         encoded = MC_MEMBER_RECORD.encode(request)
         outcome = await info.sa.ask(Method.SET, Attribute.MC_MEMBER_RECORD, JOIN_MASK, encoded)
@@ -170,6 +160,23 @@ class Groups:
     def _fail(self, problem: str) -> None:
         self.problem = problem
         self._info.context.report(f"{self._info}: {problem}; will try again")
+
+
+def join_request(mgid: Gid, port_gid: Gid, pkey: int, rate: int, mtu: int) -> McMemberRecord:
+    """It creates the group if there is none yet."""
+    return McMemberRecord(
+        mgid,
+        port_gid,
+        QKEY,
+        mtu_selector=SELECTOR_EXACTLY,
+        mtu=mtu,
+        # OpenSM lets no limited member into a group that has a limited P_Key itself.
+        pkey=pkey | FULL_MEMBER,
+        rate_selector=SELECTOR_EXACTLY,
+        rate=rate,
+        scope=_SITE_LOCAL,
+        join_state=_JOIN_AS_MEMBER,
+    )
 
 
 def group_target(group: McMemberRecord) -> Target:

@@ -1,6 +1,7 @@
 """`acme doctor` and `acme cache warm` on one node, which may have several rails."""
 
 import itertools
+import math
 import types
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ib_acme.doctor import endpoints
 from ibacm import privileges
 from ibacm.fabric.interface import FabricError, LockedMemoryRefused
 from ibacm.fabric.simulated.adapter import SimulatedDevice
-from tests.simulated.cluster import named, wall_time
+from tests.simulated.cluster import is_address_request, named, wall_time
 
 GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
 STORAGE = 0, 1
@@ -85,7 +86,16 @@ async def test_a_peer_on_the_other_subnet(desk, mock_clock, gpu):
 
 async def test_warm_takes_every_name_and_a_silent_subnet_stops_no_other(desk, mock_clock, gpu):
     peers = await desk.cluster.start_hosts(2, rails=GPU)
-    desk.cluster.lose = lambda packet: packet.source is gpu.rails[3]
+    await trio.testing.wait_all_tasks_blocked()
+    mock_clock.autojump_threshold = math.inf
+
+    def silence_storage(packet):
+        """The first name cannot time out until the last has been asked for."""
+        if packet.source is gpu.rails[2] and is_address_request(packet):
+            mock_clock.autojump_threshold = 0.002
+        return packet.source is gpu.rails[3]
+
+    desk.cluster.lose = silence_storage
     names = "--name", "{}-4", "--name", "{}-2", "--name", "{}-3", "--timeout", "600"
     ran = await desk.acme("cache", "warm", *names, "host[2-3]")
     assert (ran.status, ran.out.splitlines()) == (
