@@ -18,6 +18,7 @@ from tests.simulated.stale_limit import StaleLimit, Table
 DEFAULT, BLUE = 0xFFFF, 0x8002
 ROAMING = "roaming"  # how the names that move between hosts begin
 LISTED_ROAMING = f"{ROAMING}0"  # the one that a hosts file may list
+POLICY_SL = 8  # what the second QoS policy adds to each SL
 _TID, _DESTINATION, _SOURCE = slice(8, 16), 24, 88  # in an address request
 _RECORDS = 56  # where those of an SA MAD start
 
@@ -29,16 +30,19 @@ class Facts:
     lids: set = attrs.Factory(set)  # (GID, LID)
     blue_members: set = attrs.Factory(set)
     roamers: set = attrs.Factory(set)  # the GIDs that had the roaming names
+    policies: set = attrs.Factory(set)  # 0 and `POLICY_SL`
 
     def add(self, other):
         self.lids |= other.lids
         self.blue_members |= other.blue_members
         self.roamers |= other.roamers
+        self.policies |= other.policies
 
     def allow(self, path, is_roaming):
         return (
             (path.dgid, path.dlid) in self.lids
             and (path.pkey != BLUE or path.dgid in self.blue_members)
+            and path.sl & POLICY_SL in self.policies
             and (not is_roaming or path.dgid in self.roamers)
         )
 
@@ -70,7 +74,7 @@ class Knowledge:
 class Oracle:
     def __init__(self, subnet, nodes):
         self._subnet, self._nodes = subnet, nodes
-        self.roamer = nodes[0]
+        self.roamer, self.policy = nodes[0], 0
         self.ever = Facts()
         self.knowledge = {node.port: Knowledge() for node in nodes}
         self._since_new_events = {}  # for ports whose daemons may not have seen the event yet
@@ -116,6 +120,7 @@ class Oracle:
             {(node.gid, node.lid) for node in self._nodes},
             {node.gid for node in self._nodes if BLUE in node.port.state.pkeys},
             {self.roamer.gid},
+            {self.policy},
         )
 
     def note_change(self):
@@ -132,6 +137,14 @@ class Oracle:
         """A long time without a daemon counts as an event."""
         self._since_new_events[node.port] = self.truth()
         self.limit.note_event(node.port)
+
+    def note_recheck(self, node):
+        """It is an event for the routes, after which no sample stands for a table."""
+        known = self.knowledge[node.port]
+        known.since_event = attrs.evolve(self.truth(), roamers=known.since_event.roamers)
+        self.limit.note_event(node.port)
+        for table in self.limit.tables_of(node.port):
+            table.refuted_at = min(table.refuted_at, trio.current_time())
 
     def note_move(self, node):
         self.roamer, self._moved_at = node, trio.current_time()
@@ -221,6 +234,7 @@ class Oracle:
             offsets = range(_RECORDS, len(payload) - 63, 64)
             paths = [PATH_RECORD.decode(payload, offset) for offset in offsets]
             for path in paths:
+                self._allow_everywhere(Facts(policies={path.sl & POLICY_SL}))
                 self._excuse(path.dgid, path.dlid, path.pkey)
             self.limit.tables[asker, first.pkey] = Table({each.dgid: each.dlid for each in paths})
         elif mad.status:
@@ -228,6 +242,7 @@ class Oracle:
             if table:
                 table.take_news(first.dgid, first.dlid or None, is_plain and self._is_prompt)
         else:
+            self._allow_everywhere(Facts(policies={first.sl & POLICY_SL}))
             self._excuse(first.dgid, first.dlid, first.pkey)
             for each in self.limit.tables_of(asker):
                 is_replaced = each is table and not first.qos_class

@@ -237,6 +237,32 @@ class Fabric(RuleBasedStateMachine):
             lid = 3 - self.subnet.sm_lid if what == "moves" else None
             self.step(lambda: self.subnet.restart_sm(lid))
 
+    @rule()
+    def new_qos_policy(self):
+        self.step(self.world.change_policy)
+
+    @rule(host=hosts)
+    def recheck(self, host):
+        if self.nodes[host].daemon:
+            self.step(lambda: self.world.recheck(self.nodes[host]))
+
+    @rule(who=three_hosts, by=st.sampled_from(["acme -v", "an audit"]))
+    def a_new_qos_policy_is_found(self, who, by):
+        """One route shows it, and all the others are then right."""
+        asker, peer, _ = who
+        node = self.nodes[asker]
+        self.reload(asker, {"route_timeout": -1, "addr_timeout": 1440, "route_audit": 60})
+        self.quiet()
+        self.recheck(asker)  # an earlier policy's routes go
+        self.step(lambda: self.world.expect_policy(node))
+        self.new_qos_policy()
+        if by == "acme -v":
+            self.step(lambda: self.world.ask_sa(node, self.nodes[peer]))
+        else:
+            self.wait(61)
+            self.request([(asker, peer, "gid", False)])
+        self.step(lambda: self.world.expect_policy(node))
+
     # Ports.
 
     def change_port(self, host, **changes):

@@ -108,6 +108,18 @@ KNOWN_RUNS = {
         )
         for how in ("reload", "restart")
     },
+    "a restart follows a failed fetch": (
+        TABLES,
+        [(PEERS_MOVE, (1, 2, 0, 3), "swap", "gid", 130, ["tables fail", "restart"])],
+    ),
+    "a refuted line outlives the endpoint": (
+        {"listed_roamer": 1, "announce": True},
+        [("cable", 3), ("cable", 3), ("wait", 7), ROAMING_NAME],
+    ),
+    **{
+        f"{by} finds a new QoS policy": (TABLES, [("a_new_qos_policy_is_found", (0, 1, 2), by)])
+        for by in ("acme -v", "an audit")
+    },
     "the kernel asks for a route outside the sample": (
         TABLES,
         [(PEERS_MOVE, (1, 2, 0, 3), "swap", "gid", 0.3, ["the kernel asks"])],

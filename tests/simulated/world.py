@@ -1,5 +1,6 @@
 """The hosts that the state machine drives, and what must hold for them after every step."""
 
+import itertools
 import math
 import os
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
 from libacm.wire import Counters, Status
 from tests.simulated.cluster import Pending, named
-from tests.simulated.oracle import BLUE, DEFAULT, LISTED_ROAMING, ROAMING, Oracle
+from tests.simulated.oracle import BLUE, DEFAULT, LISTED_ROAMING, POLICY_SL, ROAMING, Oracle
 from tests.simulated.stale_limit import TABLE_TIMEOUT
 
 HOSTS = 4
@@ -59,7 +60,7 @@ class World:
         self.first_pkeys = [(DEFAULT, BLUE)] * (HOSTS - 1) + [(DEFAULT, 0)]
         self.nodes = [cluster.add(pkeys) for pkeys in self.first_pkeys]
         self.asked_lids = {}  # the LID that a host's client last gave with a peer's GID
-        self.subnet.sa.service_level = service_level
+        self.subnet.sa.service_level = lambda query: service_level(query) + self.oracle.policy
         options = options.copy()
         self.announces = options["announce"]
         if self.announces:
@@ -100,7 +101,8 @@ class World:
             text += f'Channel Adapter 0x{guid}, base LID {source.lid}, "h", port 1\n'
             for target in sorted(active, key=lambda each: each.lid):
                 is_blue = all(BLUE in each.port.state.pkeys for each in (source, target))
-                text += f"{target.lid:#06x} : {BLUE_SL * is_blue} : 4 : 3\n"
+                sl = BLUE_SL * is_blue + self.oracle.policy
+                text += f"{target.lid:#06x} : {sl} : 4 : 3\n"
         file.write_text(text)
         os.utime(file, (trio.current_time(),) * 2)
 
@@ -182,6 +184,16 @@ class World:
         node.change(**changes)
         self.note_health()
 
+    def change_policy(self):
+        self.oracle.policy ^= POLICY_SL
+        self.oracle.note_change()
+        self.not_notified.update(self.nodes)
+
+    def recheck(self, node):
+        self.oracle.note_recheck(node)
+        for endpoint in node.endpoints:
+            endpoint.doubt_routes(check_each=True)
+
     def move_names(self, node):
         """Returns the old owner. Neither daemon has been told yet."""
         old = self.oracle.roamer
@@ -246,6 +258,8 @@ class World:
     def _judge(self, asked, answer):
         node, path, oracle = asked.node, PATH_RECORD.decode(answer.path), self.oracle
         known = oracle.knowledge[node.port]
+        if not path.sl and self._may_be_without_the_sa(asked, path):
+            path = attrs.evolve(path, sl=oracle.policy)
         is_listed = asked.form == "roaming" and asked.number == 0
         # A line of the hosts file is the administrator's word, until a peer has refuted it.
         is_roaming = asked.form == "roaming" and not (is_listed and known.believes_line(path.dgid))
@@ -272,13 +286,13 @@ class World:
         levels = {BLUE_SL * (pkey == BLUE) + QOS_CLASS * (form == "class")}
         if options["has_route_file"] and pkey == DEFAULT:
             levels.add(0)  # as in C, a preloaded route serves every class
-        if path.dgid == node.gid or self._may_be_from_a_group(asked):
-            levels.add(0)  # such a path is made without the SA
+        if self._may_be_without_the_sa(asked, path):
+            levels.add(0)
         checks = {
             "from our LID": (path.sgid, path.slid) == (node.gid, node.lid),
             "in a partition of ours": path.pkey in node.port.state.pkeys,
             "in the right partition": path.pkey == pkey,
-            f"right in its SL, {path.sl}": path.sl in levels,
+            f"right in its SL, {path.sl}": path.sl & ~POLICY_SL in levels,
             "to the LID": path.dlid == asked.lid or "lid" not in form,
             "to the destination": {
                 "absent": False,
@@ -323,6 +337,10 @@ class World:
         options = self.options[node]
         fetches = options["route_prefetch"] in (["all"] if pkey == BLUE else ["yes", "all"])
         return (options["prefetch_spread"] or 2) if fetches and options["route_timeout"] else None
+
+    def _may_be_without_the_sa(self, asked, path):
+        is_loopback = path.dgid == asked.node.gid and asked.form not in PATH_FORMS
+        return is_loopback or self._may_be_from_a_group(asked)
 
     def _may_be_from_a_group(self, asked):
         return self.options[asked.node]["route_prot"] == "acm" and asked.form not in PATH_FORMS
@@ -393,6 +411,11 @@ class World:
             await self.expect(node, peer, form)
         if not is_blue:
             assert (await self.ask(node, peer, "blue gid")).status, "a path to a non-member"
+
+    async def expect_policy(self, node):
+        for peer, form in itertools.product(self.nodes, ("gid", "lid", "class", "gid and lid")):
+            sl = (await self.ask(node, peer, form)).path.sl
+            assert sl & POLICY_SL == self.oracle.policy, f"{node.name} has an old SL for {form}"
 
     async def expect_roamer(self, node):
         roamer, known = self.oracle.roamer, self.oracle.knowledge[node.port]
