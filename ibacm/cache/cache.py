@@ -367,6 +367,10 @@ class Cache:
         is_news = replacing and replacing.template and route.origin is not Origin.PRELOADED
         if replacing and is_news and differences(replacing.path, route.path):
             self._note_wrong(replacing)
+            # A table renews only plain routes, but a new QoS policy may have changed them all.
+            for other in self.routes.to_port(route.gid):
+                if other.sequence < route.sequence and other.origin is not Origin.GROUP:
+                    self.doubt(other)
 
     def doubt(self, route: Route) -> None:
         if route.state is VALID:
