@@ -110,6 +110,26 @@ def test_the_service_starts_reloads_and_stops_in_its_sandbox(root, systemctl):
     assert complaints == ["not reloaded"]
 
 
+def test_usage_names_another_users_program_in_spite_of_the_sandbox(root, systemctl):
+    options, program = root / "opts", Path("/run/solver")
+    options.write_text(f"log_file {root}/log\n")
+    # A unit, because the daemon sees only the processes in systemd's PID namespace.
+    command = f"ExecStart={program} -f i -d {node2.ip()}"
+    (root / SITE / "solver.service").write_text(
+        f"[Service]\nType=oneshot\nUser=nobody\n{command}\n"
+    )
+    shutil.copy("/usr/bin/ib_acme", program)
+    try:
+        assert systemctl("start", "ibacm.service").returncode == 0
+        assert systemctl("start", "solver.service").returncode == 0
+    finally:
+        program.unlink()
+    rows = Daemon(node1, 0, root / "log").control("usage")["callers"]
+    assert [(row["name"], row["uid"]) for row in rows if row["kind"] == "program"] == [
+        ("solver", 65534)
+    ]
+
+
 def test_a_sites_own_command_runs_and_a_lost_socket_file_is_made_again(root, systemctl):
     (root / "opts").write_text(f"log_file {root}/log\n")
     command = f"ExecStartPre=/bin/chown nobody {root}/opts"  # which the sandbox would forbid
