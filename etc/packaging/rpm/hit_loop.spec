@@ -23,5 +23,8 @@ Requires: glibc >= 2.28
 cp -a @tree@/. %{buildroot}
 
 %files
+%dir @library@
+%dir @library@/ibacm
+%dir @library@/ibacm/serve
 @library@/ibacm/serve/_hit_loop.abi3.so
 %doc /usr/share/doc/@hit_loop@/
