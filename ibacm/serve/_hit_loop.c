@@ -633,9 +633,20 @@ static PyModuleDef definition = { PyModuleDef_HEAD_INIT, .m_name = "_hit_loop", 
 
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
 
+/* Raises ImportError in another release, whose modules may lack what this file takes from them. */
+static int is_our_release(void)
+{
+	OWNED package = PyImport_ImportModule("ibacm");
+	OWNED version = package ? PyObject_GetAttrString(package, "__version__") : NULL;
+
+	if (version && PyUnicode_CompareWithASCIIString(version, IBACM_VERSION))
+		PyErr_SetString(PyExc_ImportError, "this hit loop is for ibacm " IBACM_VERSION);
+	return !PyErr_Occurred();
+}
+
 PyMODINIT_FUNC PyInit__hit_loop(void)
 {
-	OWNED module = PyModule_Create(&definition);
+	OWNED module = is_our_release() ? PyModule_Create(&definition) : NULL;
 	OWNED state = module ? PyImport_ImportModule("ibacm.cache.state") : NULL;
 	OWNED origins = state ? PyObject_GetAttrString(state, "Origin") : NULL;
 	OWNED loop_type = origins ? PyType_FromSpec(&loop_spec) : NULL;

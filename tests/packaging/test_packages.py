@@ -155,6 +155,9 @@ def test_one_hit_loop_suits_python_from_39_and_glibc_from_228(packages, unpacked
     environment = {"PYTHONPATH": f"{binary.parent}:{unpacked}{LIBRARY}"}
     for python in PROJECT / ".venv39/bin/python", "/usr/bin/python3":
         assert run(python, "-SBc", script, env=environment, cwd=tmp_path) == f"{__version__}\n"
+    script = f"import ibacm; ibacm.__version__ = '9.9'; {script}"
+    refusal = run(python, "-SBc", script, env=environment, cwd=tmp_path, check=False)
+    assert f"ImportError: this hit loop is for ibacm {__version__}" in refusal
     digest = run("sha256sum", binary).split()[0]
     assert digest in run("rpm", "-qp", "--qf", "[%{FILEDIGESTS} ]", packages["loop.rpm"])
 
