@@ -177,7 +177,7 @@ class AddressClient(Retrier[AddressQuery]):
         if channel and (
             self._tags_first_tries or query.multicasts or self._context.options.announce
         ):
-            return self._info.state.lid.to_bytes(2, "big") + channel.qpn.to_bytes(3, "big")
+            return channel.qpn.to_bytes(3, "big") + self._info.state.lid.to_bytes(2, "big")
         return b""
 
     async def _ask_the_kernel(self, query: AddressQuery, scope: trio.CancelScope) -> None:

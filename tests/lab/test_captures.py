@@ -67,9 +67,10 @@ def datagrams(wire, daemon):
     for packet in packets:
         mad = bytearray(packet["payload"])
         if packet["dest_qp"] == MULTICAST_QPN and daemon != "C":
-            if packet["payload"][8:16] in asked:  # our retries end their source in our LID
-                assert mad[SOURCE_TAG] == (11).to_bytes(2, "big")
-                mad[SOURCE_TAG] = bytes(2)
+            if packet["payload"][8:16] in asked:  # our retries have our QP number and LID
+                tag = slice(SOURCE_TAG.start - 3, SOURCE_TAG.stop)
+                assert mad[tag] == packet["src_qp"].to_bytes(3, "big") + (11).to_bytes(2, "big")
+                mad[tag] = bytes(5)
             asked.add(packet["payload"][8:16])
         packet["payload"] = (mad[:8] + mad[16:]).hex(" ", -8)
         del packet["time"], packet["src_qp"]
