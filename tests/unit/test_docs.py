@@ -83,9 +83,16 @@ def test_the_man_pages_have_every_subcommand_and_long_flag():
 
 
 def test_the_options_table_has_the_options_and_marks_the_reloadable_ones():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| `.*?` \| (\(R\))?", read("docs/configuration.md"))
-    assert {name for name, _ in rows} == set(attrs.fields_dict(Options))
-    assert {name for name, mark in rows if mark} == RELOADABLE
+    row = r"(?m)^\| `(\w+)` \| `.*?` \| (reload|restart) \|"
+    rows = re.findall(row, read("docs/configuration.md"))
+    assert sorted(name for name, _ in rows) == sorted(attrs.fields_dict(Options))
+    assert {name for name, command in rows if command == "reload"} == RELOADABLE
+
+
+def test_the_man_page_marks_the_options_that_need_a_restart():
+    items = re.findall(r"(?ms)^\.BR (\w+) \" \((.*?)^\.[TS]", read("etc/man/ibacm_opts.cfg.5"))
+    marked = {name for name, text in items if "Needs a restart." in text}
+    assert marked == attrs.fields_dict(Options).keys() - RELOADABLE
 
 
 def test_each_log_message_is_in_the_source():

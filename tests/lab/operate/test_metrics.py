@@ -39,7 +39,7 @@ def test_prometheus_scrapes_the_daemon_and_promtool_finds_no_fault(lab, tmp_path
     assert promtool("check", "metrics", text=text) == ""
     exported = set(re.findall(r"(?m)^(?:# TYPE )?(ibacm_\w+)", text))
     assert set(re.findall(r"ibacm_\w+", ALERTS.read_text())) <= exported
-    documented = (Path(__file__).parents[3] / "docs/operating.md").read_text()
+    documented = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
     assert [name for name in re.findall(r"# TYPE (\w+)", text) if name not in documented] == []
 
     def query(expression):
