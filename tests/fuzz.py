@@ -1,22 +1,28 @@
 """Run every property test under atheris: `python -m tests.fuzz [SECONDS] [-k WORD]`.
 
-The tests share the time equally, each in a process of its own. What they find is kept in
+The tests share the time, each in a process of its own. What they find is kept in
 build/fuzz, where the next run starts. Hypothesis stores a failing input, so pytest replays it.
+The tests of the hit loops get more of the time, and the C one is built with ASan and UBSan.
 """
 
 import argparse
 import importlib
 import inspect
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 from random import Random
 
+from etc import build_hit_loop
+
 PROJECT = Path(__file__).resolve().parents[1]
 PACKAGES = ["libacm", "ibacm", "ib_acme"]
 PROPERTIES = "tests.unit.properties"
 LONGEST_INPUT = 4096
+HIT_LOOPS, HIT_LOOPS_SHARES = "test_hit_loops.", 10
+SANITIZED = PROJECT / "build/fuzz/sanitized" / build_hit_loop.IN_PLACE.name
 
 
 def find_tests():
@@ -33,6 +39,9 @@ def fuzz(name, seconds):
 
     module, _, function = name.partition(".")
     with atheris.instrument_imports(include=PACKAGES):
+        if name.startswith(HIT_LOOPS):
+            importlib.import_module("ibacm.serve").__path__.insert(0, str(SANITIZED.parent))
+            assert importlib.import_module("ibacm.serve._hit_loop").__file__ == str(SANITIZED)
         test = getattr(importlib.import_module(f"{PROPERTIES}.{module}"), function)
 
     corpus = PROJECT / "build/fuzz" / name
@@ -60,10 +69,24 @@ def fuzz(name, seconds):
     atheris.Fuzz()
 
 
+def sanitize():
+    """Build the hit loop, and return the environment in which a fault of it ends the process."""
+    SANITIZED.parent.mkdir(parents=True, exist_ok=True)
+    flags = "-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    build_hit_loop.build(SANITIZED, *flags)
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    # Python's own allocator would hide its objects' bounds, and it frees little when it exits.
+    options = {"LD_PRELOAD": runtime, "PYTHONMALLOC": "malloc", "ASAN_OPTIONS": "detect_leaks=0"}
+    return {**os.environ, **options}
+
+
 def run(name, seconds):
     """How many inputs ran the test to its end; 0 if it failed."""
     command = [sys.executable, "-m", "tests.fuzz", str(seconds), "--only", name]
-    result = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, errors="replace")
+    environment = sanitize() if name.startswith(HIT_LOOPS) else None
+    result = subprocess.run(
+        command, cwd=PROJECT, env=environment, capture_output=True, text=True, errors="replace"
+    )
     counts = re.findall(r"^\d+$", result.stdout, re.MULTILINE)
     if result.returncode or not counts:
         output = re.sub(r"^\d+\n", "", result.stdout, flags=re.MULTILINE) + result.stderr[-2000:]
@@ -81,10 +104,13 @@ def main():
     arguments = parser.parse_args()
     if arguments.only:
         fuzz(arguments.only, arguments.seconds)
+    build_hit_loop.update()
     names = [name for name in find_tests() if arguments.k in name]
     if not names:
         parser.error(f"no property test has {arguments.k!r} in its name")
-    counts = [run(name, max(1, round(arguments.seconds / len(names)))) for name in names]
+    shares = {name: HIT_LOOPS_SHARES if name.startswith(HIT_LOOPS) else 1 for name in names}
+    each = arguments.seconds / sum(shares.values())
+    counts = [run(name, max(1, round(each * share))) for name, share in shares.items()]
     print(f"{len(names)} tests, {sum(counts)} inputs, {counts.count(0)} failed")
     return 0 if all(counts) else 1
 

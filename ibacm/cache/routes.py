@@ -138,7 +138,7 @@ class Routes:
             if self._pack(route):
                 return False
         else:
-            keep |= bool(self.others) and route.key in self.others.kept
+            keep |= bool(self.others) and route.key in self.others.used
         self.remove(route)
         if self._is_plain(route) and self._guid_at(route.lid) == _NO_GUID and self._pack(route):
             guid = int.from_bytes(route.gid[8:], "big")
@@ -152,7 +152,7 @@ class Routes:
 
     def keep(self, route: Route) -> bool:
         """Mark the route as used by a local client. Returns whether that evicted another."""
-        return bool(self.others.spare) and self._unindex(self.others.keep(route.key))
+        return bool(self.others.unused) and self._unindex(self.others.keep(route.key))
 
     def remove(self, route: Route) -> None:
         """Remove the route with this one's key, whichever LID it has."""

@@ -61,13 +61,13 @@ def dump_cache(cache: Cache, now: float) -> Document:
         "address_epoch": cache.trust.address_epoch,
         "settings": attrs.asdict(cache.settings),
         "follow_up": cache.follow_up - now,
-        "addresses": _dump_addresses({**pinned, **addresses.learnt.kept}, now),
-        "spare_addresses": _dump_addresses(addresses.learnt.spare, now),
+        "addresses": _dump_addresses({**pinned, **addresses.learnt.used}, now),
+        "spare_addresses": _dump_addresses(addresses.learnt.unused, now),
         "rows": routes.rows.hex(),
         "rows_time": routes.clock_offset - now,
         "templates": [template.hex() for template in routes.templates],
-        "routes": [_dump_route(route, now) for route in routes.others.kept.values()],
-        "spare_routes": [_dump_route(route, now) for route in routes.others.spare.values()],
+        "routes": [_dump_route(route, now) for route in routes.others.used.values()],
+        "spare_routes": [_dump_route(route, now) for route in routes.others.unused.values()],
         "asked": [
             (key.destination.hex(), _dump_parameters(key.parameters), hits)
             for key, hits in uses.of_local_clients()

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import logging
 import select
-import socket
 from collections.abc import AsyncIterator, Mapping
 
 import trio
@@ -20,7 +19,7 @@ from .neighbour_table import NeighbourTable
 from .neighbours import Neighbours
 from .nldev import NOTIFY_GROUP
 
-_ANY_PORT = 9
+_LINK_LOCAL = Address.of("fe80::").key[:3]
 
 
 class _LinuxHost:
@@ -33,6 +32,7 @@ class _LinuxHost:
         self._follow_devices()
         requests = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._tables = rtnetlink.Tables(netlink.Requester(requests))
+        self._sources = rtnetlink.Sources(cleanup.enter_context(netlink.open_socket(netlink.ROUTE)))
         events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._neighbours = Neighbours(self._tables, events)
         table_events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
@@ -81,22 +81,10 @@ class _LinuxHost:
         return {interface for interface, _ in self._known}
 
     def source_for(self, destination: Address) -> Address | None:
-        if not destination.is_ip:
+        # Every interface has the link-local prefix, and the kernel would pick any of them.
+        if not destination.is_ip or destination.key.startswith(_LINK_LOCAL):
             return None
-        family = rtnetlink.family_of(destination)
-        try:
-            # A new one each time: a socket keeps the source of its first connection.
-            sock = socket.socket(family, socket.SOCK_DGRAM)
-        except OSError:
-            return self._tables.source_for(destination)  # slower, but needs no descriptor
-        try:
-            sock.connect((socket.inet_ntop(family, destination.data), _ANY_PORT))
-            source = sock.getsockname()[0]
-        except OSError:
-            return None
-        finally:
-            sock.close()
-        return Address(destination.type, socket.inet_pton(family, source))
+        return self._sources.source_for(destination)
 
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
         indexes = {each.index for each in self._interfaces() if each.is_on(port_gid, pkey)}

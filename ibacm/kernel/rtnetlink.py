@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import errno
+import functools
+import socket
 from socket import AF_INET, AF_INET6, AF_UNSPEC
 
 import attrs
@@ -28,6 +30,9 @@ _RTN_UNICAST = 1
 _FIB_MATCH = 0x2000
 _NDA_DST, _NDA_LLADDR = 1, 2
 _NTF_USE = 0x01
+
+_NEW_ROUTE, _NETLINK_HEADER_SIZE, _LONGEST_ROUTE = 24, 16, 4096  # the last in bytes
+_DST_HEADERS = {size: netlink.attribute(_RTA_DST, bytes(size))[:-size] for size in (4, 16)}
 
 _IP_TYPES = {(AF_INET, 4): AddressType.IPV4, (AF_INET6, 16): AddressType.IPV6}
 
@@ -135,6 +140,43 @@ def _neighbour_request(index: int, ip: Address, state: int = 0, flags: int = 0) 
     return _NEIGHBOUR.encode(header) + netlink.attribute(_NDA_DST, ip.data)
 
 
+class Sources:
+    """Asks which source the routing table picks. A cache hit waits for it, so it builds little."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        """`sock` is for this alone. The kernel replies within the call that sends the request."""
+        self._socket = sock
+        self._request_starts = {
+            size: _route_request(family, size)[:-size] for family, size in _IP_TYPES
+        }
+
+    def source_for(self, ip: Address) -> Address | None:
+        data = ip.data
+        try:
+            self._socket.send(self._request_starts[len(data)] + data)
+            reply = self._socket.recv(_LONGEST_ROUTE)
+        except OSError:
+            return None
+        # Replies for one route differ only in the destination and the age of the kernel's entry.
+        return _source_in(reply.replace(_DST_HEADERS[len(data)] + data, b"", 1))
+
+
+def _route_request(family: int, size: int) -> bytes:
+    header = _ROUTE.encode(_RouteHeader(family, 8 * size, 0, 0))
+    body = header + netlink.attribute(_RTA_DST, bytes(size))
+    return bytes(netlink.Message(_GET_ROUTE, netlink.REQUEST, 0, body))
+
+
+@functools.lru_cache(maxsize=16)
+def _source_in(reply: bytes) -> Address | None:
+    """Each kind of missing or forbidding route gets an error in place of a route."""
+    if netlink.unsigned(reply[4:6]) != _NEW_ROUTE:
+        return None
+    body = reply[_NETLINK_HEADER_SIZE:]
+    values = dict(netlink.attributes(body[_ROUTE.size :]))
+    return _ip(_ROUTE.decode(body).family, values.get(_RTA_PREFSRC, b""))
+
+
 class Tables:
     """Every method may raise OSError."""
 
@@ -144,10 +186,6 @@ class Tables:
     def addresses(self) -> list[tuple[int, Address]]:
         bodies = self._kernel.dump(_GET_ADDRESS, _ADDRESS.encode(_AddressHeader()))
         return list(filter(None, map(parse_address, bodies)))
-
-    def source_for(self, ip: Address) -> Address | None:
-        _, values = self._route(ip)
-        return _ip(family_of(ip), values.get(_RTA_PREFSRC, b""))
 
     def is_on_link(self, index: int, ip: Address) -> bool:
         """Whether a route leads out of that interface straight to another host."""

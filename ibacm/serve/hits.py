@@ -230,7 +230,7 @@ def _look_up(
 class _TablesOnDemand(dict[Cache, Tables]):
     def __missing__(self, cache: Cache) -> Tables:
         routes, addresses, terms = cache.routes, cache.addresses, cache.hit_terms
-        exceptions = addresses.flushed, addresses.refuted, addresses.learnt.spare
+        exceptions = addresses.flushed, addresses.refuted, addresses.learnt.unused
         cache.uses.trim()
         self[cache] = tables = Tables(
             terms.until,
@@ -247,7 +247,7 @@ class _TablesOnDemand(dict[Cache, Tables]):
             addresses.hosts,
             addresses.loaded + staggered(addresses.life, 1),
             addresses.pinned,
-            addresses.learnt.kept,
+            addresses.learnt.used,
             terms.least_address,
             tuple(filter(None, exceptions)),
         )

@@ -66,7 +66,7 @@ def _rates(stage, daemons, form, count=64, options="", **load):
 def first_use(stage):
     """The first request for each of 48,000 cached destinations, one at a time."""
     ports = stage.effort.size(48_000)
-    count = ports // stage.effort.rounds
+    count = ports // len(_FORMS) // stage.fewer_rounds(5).effort.rounds
 
     def cpu(daemon):
         numbers = itertools.islice(unused[daemon], count)
@@ -75,12 +75,11 @@ def first_use(stage):
 
     with stage.beside(programs.PYTHON_LOOP) as (python,):
         daemons = stage.ours, python, stage.c
+        for daemon in daemons:
+            stage.start_large(daemon, ports)
+        unused = {daemon: iter(Random(0).sample(range(ports), ports)) for daemon in daemons}
         for name, form in _FORMS.items():
-            for daemon in daemons:
-                stage.start_large(daemon, ports)
-            order = Random(0).sample(range(ports), ports)
-            unused = {daemon: iter(order) for daemon in daemons}
-            ours, in_python, c = stage.figures(MICROSECONDS, cpu, *daemons)
+            ours, in_python, c = stage.fewer_rounds(5).figures(MICROSECONDS, cpu, *daemons)
             most, most_in_python = (0.7, 1) if form is subnet.ip else (1.1, 2)
             work = f"First use by {name}: CPU time"
             yield Line(work, ours, Target(at_most=most), c)

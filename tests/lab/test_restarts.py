@@ -47,6 +47,11 @@ def lab(subnet):
     show_logs(subnet)
 
 
+@pytest.fixture
+def each_loop(subnet, hit_loop, monkeypatch):
+    monkeypatch.setitem(subnet.environment, "IBACM_HIT_LOOP", hit_loop)
+
+
 def job_on_host1(lab):
     return Job(functools.partial(lab.popen, "host1"))
 
@@ -64,7 +69,7 @@ def leave_waiting(lab, job, ip):
     wait_for(lambda: counters(lab).resolve > before)
 
 
-def test_acme_restart_keeps_jobs_and_applies_every_option(lab):
+def test_acme_restart_keeps_jobs_and_applies_every_option(lab, each_loop):
     options = f"{PATIENT}metrics_listen 127.0.0.1:9125\n"
     pid = lab.start_ours("host1", f"{options}server_mode loop\n")
     before = acme_json(lab, "status")
@@ -161,7 +166,7 @@ def test_acme_restart_runs_the_installed_program_only_if_it_starts(lab):
         assert job.ask("192.0.2.77") == lid_of("host3")
 
 
-def test_the_descriptor_store_keeps_a_waiting_job(lab):
+def test_the_descriptor_store_keeps_a_waiting_job(lab, each_loop):
     lab.configure("host1", PATIENT)
     with Manager(lab, "host1") as manager, job_on_host1(lab) as job:
         manager.start()
@@ -179,7 +184,7 @@ def test_the_descriptor_store_keeps_a_waiting_job(lab):
         assert acme_json(lab, "status")["restarts"] == 3
 
 
-def test_a_restored_cache_costs_no_path_query_unless_the_sm_has_restarted(lab):
+def test_a_restored_cache_costs_no_path_query_unless_the_sm_has_restarted(lab, each_loop):
     lab.configure("host1", "announce no\n")
     with Manager(lab, "host1") as manager, job_on_host1(lab) as job:
 
@@ -283,7 +288,7 @@ def test_a_user_with_1100_connections_leaves_root_served(lab, mode, family, addr
 
 
 @pytest.mark.parametrize("control_socket", ["passed on", "closed, as by 0.2.0"])
-def test_acme_restart_succeeds_while_clients_hold_every_descriptor(lab, control_socket):
+def test_acme_restart_succeeds_while_clients_hold_every_descriptor(lab, each_loop, control_socket):
     program = lab.path("host1", "run/ibacm-bin")
     hide = "import os; os.environ['N'] = os.getenv('N', '').replace('_control', '_later')\n"
     hide = hide.replace("'N'", "'IBACM_DESCRIPTORS'") * (control_socket != "passed on")
