@@ -95,6 +95,13 @@ def test_the_man_page_marks_the_options_that_need_a_restart():
     assert marked == attrs.fields_dict(Options).keys() - RELOADABLE
 
 
+def test_the_options_table_and_the_man_page_agree_on_what_c_ignores():
+    rows = re.findall(r"(?m)^\| `(\w+)` \| `.*?` \| \w+ \| no \|", read("docs/configuration.md"))
+    section = read("etc/man/ibacm_opts.cfg.5").partition("THE C DAEMON IGNORES")[2]
+    assert rows
+    assert set(rows) == set(re.findall(r'(?m)^\.BR (\w+) " \(', section))
+
+
 def test_each_log_message_is_in_the_source():
     # Parsed, so that a message split over lines is one string. Docstrings do not count.
     strings = "\0".join(
