@@ -1,29 +1,27 @@
 """The row about the kernel's requests. It boots the guest, which runs this module as a program."""
 
+import functools
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from libacm import PathRecord
 from tests.guest import fabric
 from tests.lab.driver import PROJECT
 from tests.processes import cpu_seconds
+from tests.waiting import wait_for
 
 from . import subnet
 from .daemons import require
 from .figures import MICROSECONDS, Figure, Line, Target
 
-# Bits of the SA's component mask.
-_SERVICE_ID, _GIDS, _TRAFFIC_CLASS, _REVERSIBLE = 3, 3 << 2, 1 << 10, 1 << 11
-_PATH_COUNT, _PKEY, _QOS_CLASS = 1 << 12, 1 << 13, 1 << 14
-_ALWAYS = _GIDS | _PATH_COUNT | _PKEY
-_NVME = 0x0106_0000 | 4420
 _CALLERS = {
-    "IPoIB": (_ALWAYS | _TRAFFIC_CLASS, {}),
-    "the RDMA CM": (_ALWAYS | _SERVICE_ID | _REVERSIBLE | _QOS_CLASS, {"service_id": _NVME}),
+    "IPoIB": {"traffic_class": 0},
+    "the RDMA CM": {"service_id": 0x0106_0000 | 4420, "reversible": True, "qos_class": 0},
 }
 _DAEMONS = {"C": fabric.C_IBACM, "compiled": fabric.OUR_IBACM, "python": fabric.OUR_IBACM}
 
@@ -42,18 +40,10 @@ def kernel(stage):
         yield Line(f"{work}, Python loop", python, Target(at_most=2), c)
 
 
-def _ask(node, mask, fields, numbers):
-    """One request at a time. The kernel must not have to ask the SA."""
-    fields = {**fields, "sgid": node.gid(), "pkey": 0xFFFF, "num_paths": 1}
-    paths = [
-        bytes(PathRecord(dgid=subnet.gid(each), reversible=bool(mask & _REVERSIBLE), **fields))
-        for each in numbers
-    ]
-    device, queries = node.port().adapter, node.kernel_queries()
-    for path in paths:
-        result = fabric.ask_the_kernel(device, mask, path)
-        require(result["status"] == 0, f"the kernel got no path: {result}")
-    require(node.kernel_queries() == queries, "the kernel asked the SA")
+def _has_path(fields, number):
+    """The SA does not know these ports, so a path can only come from the daemon."""
+    gids = {"sgid": fabric.node1.gid(), "dgid": subnet.gid(number)}
+    return not isinstance(fabric.kernel_path(**gids, **fields, pkey=0xFFFF), int)
 
 
 def _measure_in_guest(count):
@@ -61,18 +51,20 @@ def _measure_in_guest(count):
     ports = len(_CALLERS) * (count + 1)
     with tempfile.TemporaryDirectory() as folder:
         options = subnet.write_routes(Path(folder, "routes"), node.gid(), node.port().lid, ports)
+        options += "log_level 0\nannounce no\n"
         for name, program in _DAEMONS.items():
             os.environ["IBACM_HIT_LOOP"], seconds[name] = name, {}
-            numbers = iter(range(ports))
-            with node.daemon(options, program=program) as daemon:
-                if daemon.is_ours:
-                    loop = daemon.control("status")["hit_loop"]
-                    require(loop == name, f"the {loop} loop runs")
-                for caller, (mask, fields) in _CALLERS.items():
-                    _ask(node, mask, fields, [next(numbers)])
+            unused = iter(range(ports))
+            with node.daemon(options, program=program, wait=False) as daemon:
+                for caller, fields in _CALLERS.items():
+                    wait_for(functools.partial(_has_path, fields, next(unused)), fabric.PATIENCE)
+                    time.sleep(1)  # for the daemon to finish starting
                     before = cpu_seconds(daemon.pid)
-                    _ask(node, mask, fields, [next(numbers) for _ in range(count)])
+                    for number in itertools.islice(unused, count):
+                        require(_has_path(fields, number), f"{name} gave the kernel no path")
                     seconds[name][caller] = (cpu_seconds(daemon.pid) - before) / count
+                loop = daemon.control("status")["hit_loop"] if daemon.is_ours else name
+                require(loop == name, f"the {loop} loop runs")
     return seconds
 
 
