@@ -25,7 +25,8 @@ mount -t proc proc "$root/proc"
 for path in sys sysrq-trigger; do
     [ ! -e /proc/$path ] || mount --bind -o ro "$root/proc/$path" "$root/proc/$path"
 done
-mount --bind -o ro /sys "$root/sys"
+mount --rbind /sys "$root/sys"
+findmnt -Rrno TARGET "$root/sys" | xargs -n 1 mount -o remount,bind,ro
 mount -t tmpfs -o mode=755 run "$root/run"
 mount -t tmpfs -o mode=755 dev "$root/dev"
 cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/fd /dev/std* "$root/dev"
@@ -69,7 +70,7 @@ class Root:
 
     def enter_on_host(self, lab):
         """The same on a host of the lab."""
-        return self.enter("/run", "/etc/rdma", "/etc/hosts", "/var/log", "/sys/class", lab.folder)
+        return self.enter("/run", "/etc/rdma", "/etc/hosts", "/var/log", lab.folder)
 
     def run(self, *command, check=True):
         return run(
