@@ -202,7 +202,7 @@ def _of_the_endpoints(status: Status) -> Iterator[Metric]:
         (
             (labels, bool(each.group) and not each.group_problem)
             for labels, each in endpoints
-            if "addr_prot none" not in status.options
+            if each.group or each.group_problem  # under addr_prot none it has neither
         ),
     )
     yield _family(
