@@ -82,7 +82,7 @@ class Node:
     def run(self, *command, check=True):
         """The result's `stdout` holds standard error too."""
         with self.background(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            output, _ = process.communicate(timeout=2 * PATIENCE)
+            output, _ = process.communicate(timeout=PATIENCE)
         assert not (check and process.returncode), f"{self}: {command} failed:\n{output}"
         return subprocess.CompletedProcess(command, process.returncode, output)
 
@@ -110,9 +110,10 @@ class Node:
     def ip(self, rail=0):
         return f"10.{rail}.0.{self.number}"
 
-    def kernel_queries(self, rail=0):
-        """How many path queries the kernel, or a user of umad, has sent to the SA."""
-        return self.port(rail).counters["path_queries_qp1"]
+    def kernel_queries(self):
+        """How many path queries the kernel, or a user of umad, has sent from this node."""
+        ours = (port for port in ports() if port.adapter.startswith(f"{self}_"))
+        return sum(port.counters["path_queries_qp1"] for port in ours)
 
     def pings(self, address, seconds=2):
         return self.run("ping", "-c", 1, "-W", seconds, address, check=False).returncode == 0

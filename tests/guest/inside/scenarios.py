@@ -28,21 +28,21 @@ def daemon_or_control(options=""):
 
 
 @contextlib.contextmanager
-def over_our_paths(daemon, rail=0):
+def over_our_paths(daemon):
     """The daemon must give node1 a path meanwhile, and node1's kernel must ask the SA for none."""
 
     def paths_given():
         counters = daemon.counters()
         return counters.resolve - counters.error - counters.no_data
 
-    asked = node1.kernel_queries(rail)
+    asked = node1.kernel_queries()
     if daemon is None:
         yield
-        assert node1.kernel_queries(rail) > asked, "no path was needed, so this shows nothing"
+        assert node1.kernel_queries() > asked, "no path was needed, so this shows nothing"
     else:
         given = paths_given()
         yield
-        assert node1.kernel_queries(rail) == asked, "the kernel asked the SA itself"
+        assert node1.kernel_queries() == asked, "the kernel asked the SA itself"
         assert paths_given() > given, "the daemon gave no path"
 
 
@@ -62,9 +62,9 @@ def wait_for_ipoib(address):
     wait_for(lambda: node1.pings(address, seconds=1), 30, f"IPoIB to reach {address}")
 
 
-def connect_every_job(daemon, server, address=None, rail=0):
+def connect_every_job(daemon, server, address=None):
     for job in JOBS:
-        with over_our_paths(daemon, rail):
+        with over_our_paths(daemon):
             node1.connect(job, server, address)
 
 
@@ -88,18 +88,6 @@ def silent_sa():
         yield
     finally:
         fabric("lose", node1, 0, 0)
-
-
-@contextlib.contextmanager
-def addresses(interface, network, nodes):
-    """Node N also has the address NETWORK.N."""
-    for node in nodes:
-        node.shell(f"ip address add {network}.{node.number}/24 dev {interface}")
-    try:
-        yield
-    finally:
-        for node in nodes:
-            node.shell(f"ip address del {network}.{node.number}/24 dev {interface}")
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from tests.guest.inside.scenarios import (
 )
 from tests.waiting import wait_for
 
-QOS_POLICY = Path(__file__).parents[1] / "qos-policy.conf"
+QOS_POLICY = Path(__file__).with_name("qos-policy.conf")
 
 
 @pytest.mark.parametrize("options", ["", "sa_transport umad\nroute_prefetch yes"])
@@ -68,6 +68,22 @@ def test_a_job_reaches_an_address_beyond_a_gateway():
     finally:
         node2.shell(f"ip address del {far}/32 dev ib0")
         node1.shell(f"ip route del {far}")
+
+
+def test_jobs_connect_where_nodes_are_only_limited_members_of_the_default_partition(
+    changed_sm, tmp_path
+):
+    """The default partition then reaches only the SA, and `ib0` is in the one at index 0."""
+    (tmp_path / "partitions").write_text("""
+        Default=0x7fff : ALL=limited, SELF=full;
+        Tenant=0x0004, ipoib, indx0 : ALL=full;
+    """)
+    with daemon_or_control() as daemon:
+        node1.connect("rping", node2)
+        start_sm("--Pconfig", tmp_path / "partitions")
+        wait_for_ipoib(node2.ip())
+        connect_every_job(daemon, node2)
+        assert headers_of_connection("ucmatose", node2).pkey == 0x8004
 
 
 def test_jobs_get_the_service_levels_of_the_qos_policy(changed_sm):
