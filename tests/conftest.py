@@ -1,12 +1,14 @@
 import importlib
 import os
 import pkgutil
+from contextlib import ExitStack
 
 import pytest
 import trio
 from hypothesis import HealthCheck, settings
 
 from etc import build_hit_loop
+from tests.lab_driver import Lab, show_logs
 
 IN_CI = "CI" in os.environ
 
@@ -47,3 +49,16 @@ def seeded_scheduler(request):
     """trio shuffles the tasks that are ready. Hypothesis seeds that only for its own tests."""
     if IN_CI:
         trio._core._run._r.seed(request.node.nodeid)
+
+
+@pytest.fixture
+def make_lab():
+    """Start a lab for this test alone: `make_lab("--hosts", "3")`."""
+    with ExitStack() as labs:
+
+        def make(*options, **keywords):
+            lab = labs.enter_context(Lab(*options, **keywords))
+            labs.callback(show_logs, lab)
+            return lab
+
+        yield make

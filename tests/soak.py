@@ -16,9 +16,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from tests.bench.load import run_load
 from tests.job import Job
-from tests.lab.driver import OUR_ACME, Lab, gid_of, lid_of
+from tests.lab_driver import OUR_ACME, Lab, gid_of, lid_of
+from tests.load import run_load
 from tests.messages import NODELAY, PERF_QUERY, connect, exchange, lookup, message, path, resolve
 from tests.processes import descriptors, megabytes
 

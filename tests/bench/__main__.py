@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.lab.driver import PROJECT
+from tests.lab_driver import PROJECT
 
 from .daemons import WrongAnswer
 from .figures import Curve, tables

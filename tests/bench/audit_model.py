@@ -13,7 +13,7 @@ import trio.testing
 
 from libacm.addresses import Gid
 from tests.bench.prefetch_model import QUERY_SECONDS
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 
 PORTS = 10_000
 SECONDS = 600

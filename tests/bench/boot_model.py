@@ -14,7 +14,7 @@ from ibacm.fabric.interface import Datagram
 from ibacm.mad.acm import PeerRequest
 from ibacm.peers.groups import group_target
 from libacm.addresses import Address, Gid
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 
 RAILS = 8, 1
 

@@ -5,11 +5,11 @@ import contextlib
 import libacm
 from acme.control import Control
 from ibacm.admin.protocol import Command
-from tests.lab.driver import C_IBACM, OUR_IBACM, Lab
-from tests.lab.observe import Wire
+from tests import large_subnet as subnet
+from tests.lab_driver import C_IBACM, OUR_IBACM, Lab
+from tests.lab_observe import Wire
 from tests.waiting import wait_for
 
-from . import subnet
 from .daemons import Daemon, require
 from .figures import COUNT, MEGABYTES, MILLISECONDS, Growth, Line, Target, limit
 from .stage import columns, open_stage

@@ -9,10 +9,9 @@ import time
 from pathlib import Path
 
 import libacm
-from tests.lab.driver import is_running
+from tests.lab_driver import is_running
+from tests.load import load_command
 from tests.processes import cpu_seconds, megabytes
-
-from .load import load_command
 
 PORT = 6125
 # The lab turns logging up, which would cost the C daemon a line for many requests.

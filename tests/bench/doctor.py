@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from ibacm.simulate.simulation import service_address
-from tests.lab.driver import OUR_ACME, OUR_IBACM
+from tests.lab_driver import OUR_ACME, OUR_IBACM
 
 from .daemons import require
 from .figures import SECONDS, Growth, Line, limit

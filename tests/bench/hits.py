@@ -8,10 +8,11 @@ import time
 from random import Random
 
 import libacm
-from tests.lab.driver import OUR_ACME, OUR_IBACM, gid_of
+from tests import large_subnet as subnet
+from tests.lab_driver import OUR_ACME, OUR_IBACM, gid_of
 from tests.waiting import wait_for
 
-from . import programs, subnet
+from . import programs
 from .daemons import Daemon, require
 from .figures import (
     MEGABYTES,

@@ -19,7 +19,7 @@ import trio.testing
 from ibacm.resolve.requests import PathRequest
 from libacm.path import PathRecord
 from tests.bench import audit_model, prefetch_model
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 
 RANKS = 64
 SA_RATE = 20_000

@@ -10,12 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.guest import fabric
-from tests.lab.driver import PROJECT
+from tests import guest_fabric as fabric
+from tests import large_subnet as subnet
+from tests.lab_driver import PROJECT
 from tests.processes import cpu_seconds
 from tests.waiting import wait_for
 
-from . import subnet
 from .daemons import require
 from .figures import MICROSECONDS, Figure, Line, Target
 

@@ -8,14 +8,14 @@ from random import Random
 
 from ibacm.mad.tables import path_table_query, table_reply
 from libacm import Gid, PathRecord
-from tests.lab.driver import PROJECT, gid_of, lid_of
-from tests.lab.observe import Wire
+from tests import large_subnet as subnet
+from tests.lab_driver import PROJECT, gid_of, lid_of
+from tests.lab_observe import Wire
+from tests.load import load_command
 from tests.processes import cpu_seconds
 
-from . import subnet
 from .daemons import require
 from .figures import COUNT, MEGABYTES, MILLISECONDS, SECONDS, Line, Target, limit
-from .load import load_command
 from .stage import columns, open_stage
 
 _CLIENTS = 64

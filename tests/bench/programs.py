@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.lab.driver import OUR_IBACM, PROJECT
+from tests.lab_driver import OUR_IBACM, PROJECT
 
 from .daemons import require
 

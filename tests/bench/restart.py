@@ -3,10 +3,10 @@
 import time
 
 import libacm
-from tests.lab.driver import OUR_ACME
+from tests import large_subnet as subnet
+from tests.lab_driver import OUR_ACME
 from tests.waiting import wait_for
 
-from . import subnet
 from .daemons import require
 from .figures import SECONDS, Line, limit
 

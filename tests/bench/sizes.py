@@ -4,9 +4,10 @@ import sys
 import time
 
 import libacm
-from tests.lab.driver import OUR_ACME
+from tests import large_subnet as subnet
+from tests.lab_driver import OUR_ACME
 
-from . import programs, subnet
+from . import programs
 from .daemons import require
 from .figures import COUNT, MEGABYTES, RATE, SECONDS, Figure, Growth, Line, Target, limit
 from .stage import columns, open_stage

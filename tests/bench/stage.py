@@ -9,9 +9,10 @@ from pathlib import Path
 import attrs
 
 from etc import build_hit_loop
-from tests.lab.driver import C_IBACM, Lab
+from tests import large_subnet as subnet
+from tests.lab_driver import C_IBACM, Lab
 
-from . import programs, subnet
+from . import programs
 from .daemons import Daemon
 from .figures import Figure
 

@@ -14,10 +14,9 @@ from pathlib import Path
 import trio
 
 from ibacm.daemon import Sockets
+from tests.cluster import open_cluster
+from tests.load import load_command
 from tests.processes import megabytes
-from tests.simulated.cluster import open_cluster
-
-from .load import load_command
 
 _LOAD_SECONDS = 0.25
 

@@ -7,9 +7,9 @@ import tracemalloc
 
 import libacm
 from ibacm.simulate.simulation import service_address
-from tests.lab.driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
+from tests import large_subnet as subnet
+from tests.lab_driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
 
-from . import subnet
 from .daemons import require
 from .figures import MEGABYTES, MILLISECONDS, SECONDS, Figure, Growth, Line, Target, limit
 from .stage import columns

@@ -13,7 +13,7 @@ from ibacm.fabric.interface import Target
 from ibacm.fabric.verbs import VerbsFabric
 from libacm.addresses import Gid
 from tests.fabric_contract import MGID, PATH_RECORD, sa_mad
-from tests.lab.driver import gid_of
+from tests.lab_driver import gid_of
 
 MTU = 2048
 

@@ -23,7 +23,7 @@ from ibacm.fabric.verbs import VerbsFabric
 from libacm.addresses import Gid
 from tests import fabric_contract as contract
 from tests.fabric_contract import GID, MGID, PATIENCE, mad, receive, to
-from tests.lab.driver import RIG, read_trace
+from tests.lab_driver import RIG, read_trace
 
 ERROR_STATE = 6
 # Later versions of pyverbs give out the others themselves.

@@ -9,7 +9,7 @@ import trio
 
 from libacm.wire import Status
 from tests.messages import PERF_QUERY, lookup, message, resolve
-from tests.simulated.serve.site import Connection, open_site
+from tests.served_cluster import Connection, open_site
 
 REMOTE, LOCAL = "192.0.2.1", "127.0.0.1"
 HOST2, NOBODY, PING = lookup("host2"), lookup("nobody"), message(PERF_QUERY)

@@ -8,7 +8,7 @@ import trio
 from ibacm.fabric.interface import FabricError
 from ibacm.fabric.verbs import fabric_for
 from tests import fabric_contract as contract
-from tests.lab.driver import RIG
+from tests.lab_driver import RIG
 
 
 class Host:

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 
-from tests.lab.driver import OUR_IBACM
+from tests.lab_driver import OUR_IBACM
 from tests.waiting import wait_for
 
 # Gives the descriptors the numbers from 3 up, and becomes the daemon.

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from tests.lab.driver import C_ACME, PROJECT
 from tests.lab.rig.record import LAB_OPTIONS
+from tests.lab_driver import C_ACME, PROJECT
 
 # What the C client printed against the C daemon, up to the first change of set-up.
 TRANSCRIPT = (PROJECT / "fixtures/ib_acme-output.txt").read_text().partition("\n$ ib_acme -A")[0]

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libacm.wire import Opcode, Status
-from tests.lab.driver import PROJECT, Lab
-from tests.lab.observe import SOURCE_TAG, Wire, ask, counters, raw_client, read_reply
 from tests.lab.rig import record
 from tests.lab.rig.record import GID2, QUERY_SA, REQUESTS, message, path
+from tests.lab_driver import PROJECT, Lab
+from tests.lab_observe import SOURCE_TAG, Wire, ask, counters, raw_client, read_reply
 from tests.waiting import wait_for
 
 SCENARIOS = json.loads((PROJECT / "fixtures/captures.json").read_text())["scenarios"]

@@ -4,8 +4,8 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid
-from tests.lab.driver import WITHOUT_NET_RAW, gid_of
-from tests.lab.observe import Wire, outcome, resolve
+from tests.lab_driver import WITHOUT_NET_RAW, gid_of
+from tests.lab_observe import Wire, outcome, resolve
 
 IMPATIENT = "timeout 1500\nretries 0\n"
 

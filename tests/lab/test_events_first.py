@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from libacm import Gid
-from tests.lab.driver import gid_of
-from tests.lab.observe import Wire, counters, raw_client, wait_for_path
+from tests.lab_driver import gid_of
+from tests.lab_observe import Wire, counters, raw_client, wait_for_path
 from tests.messages import exchange, lookup, path, resolve, take_replies
 from tests.waiting import wait_for
 

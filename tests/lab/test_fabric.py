@@ -6,7 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
-from tests.lab.driver import WITHOUT_NET_RAW
+from tests.lab_driver import WITHOUT_NET_RAW
 
 OPEN_A_CHANNEL = """
 from ibacm.fabric.interface import NotPermitted

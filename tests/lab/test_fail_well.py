@@ -6,8 +6,9 @@ import pytest
 
 import libacm
 from libacm import Lid, PathRecord
-from tests.lab.driver import gid_of
-from tests.lab.observe import (
+from tests.lab.rig.record import QUERY_SA, REQUESTS, dst, message, path, src
+from tests.lab_driver import gid_of
+from tests.lab_observe import (
     Wire,
     ask,
     counters,
@@ -18,7 +19,6 @@ from tests.lab.observe import (
     resolve,
     wait_for_path,
 )
-from tests.lab.rig.record import QUERY_SA, REQUESTS, dst, message, path, src
 
 IMPATIENT = "timeout 2000\nretries 0\n"  # a busy machine must not use up the only try
 

@@ -6,8 +6,9 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid
-from tests.lab.driver import gid_of, is_running
-from tests.lab.observe import (
+from tests.lab.rig.record import REQUESTS
+from tests.lab_driver import gid_of, is_running
+from tests.lab_observe import (
     SOURCE_TAG,
     Wire,
     ask,
@@ -18,7 +19,6 @@ from tests.lab.observe import (
     wait_for_path,
     wait_for_refusal,
 )
-from tests.lab.rig.record import REQUESTS
 from tests.waiting import wait_for
 
 # A new OpenSM ignores joins until its first sweep is over, and C tries only `retries` more times.

@@ -7,8 +7,8 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid, PathRecord
-from tests.lab.driver import gid_of, is_running
-from tests.lab.observe import (
+from tests.lab_driver import gid_of, is_running
+from tests.lab_observe import (
     Wire,
     counters,
     name_asked_for,

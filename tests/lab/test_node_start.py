@@ -5,7 +5,7 @@ import json
 import pytest
 
 import libacm
-from tests.lab.driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
+from tests.lab_driver import C_ACME, OUR_ACME, OUR_IBACM, lid_of
 from tests.waiting import wait_for
 
 

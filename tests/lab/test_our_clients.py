@@ -12,8 +12,8 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid, PathRecord
-from tests.lab.driver import C_ACME, OUR_ACME, PROJECT, Lab, gid_of, is_running
 from tests.lab.rig.record import BASE_OPTIONS, LAB_OPTIONS
+from tests.lab_driver import C_ACME, OUR_ACME, PROJECT, Lab, gid_of, is_running
 from tests.waiting import wait_for
 
 BLUE = "host1-blue ibsim0 1 8002\n"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lab.driver import Lab
+from tests.lab_driver import Lab
 from tests.messages import (
     NODELAY,
     PERF_QUERY,

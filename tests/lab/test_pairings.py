@@ -6,8 +6,8 @@ import attrs
 import pytest
 
 from libacm import Gid, PathRecord
-from tests.lab.driver import Lab, gid_of, lid_of
-from tests.lab.observe import Wire, resolve
+from tests.lab_driver import Lab, gid_of, lid_of
+from tests.lab_observe import Wire, resolve
 
 # Those who are asked never ask, so nobody has overheard them and every lookup crosses the wire.
 ASKERS = {"ours": "host1", "C": "host2"}

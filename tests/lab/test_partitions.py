@@ -2,8 +2,8 @@
 
 from libacm import Gid, PathRecord
 from libacm.wire import Status
-from tests.lab.driver import C_ACME, gid_of
-from tests.lab.observe import raw_client, resolve, wait_for_path
+from tests.lab_driver import C_ACME, gid_of
+from tests.lab_observe import raw_client, resolve, wait_for_path
 from tests.messages import RESOLVE, exchange, message, path
 
 

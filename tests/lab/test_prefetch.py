@@ -4,8 +4,8 @@ import pytest
 
 import libacm
 from libacm import Gid, PathRecord
-from tests.lab.driver import OUR_ACME, Lab, gid_of
-from tests.lab.observe import Wire, resolve
+from tests.lab_driver import OUR_ACME, Lab, gid_of
+from tests.lab_observe import Wire, resolve
 from tests.waiting import wait_for
 
 PORTS = 1000

@@ -13,10 +13,9 @@ import pytest
 import libacm
 from ibacm.topology.restart import LONGEST_GAP
 from tests.job import Job
-from tests.lab.conftest import show_logs
-from tests.lab.driver import OUR_ACME, OUR_IBACM, Lab, gid_of, is_running, lid_of
 from tests.lab.manager import Manager
 from tests.lab.operate.node import NOBODY, acme, acme_json
+from tests.lab_driver import OUR_ACME, OUR_IBACM, Lab, gid_of, is_running, lid_of, show_logs
 from tests.messages import connect, exchange, lookup, path, resolve
 from tests.waiting import wait_for
 

@@ -4,8 +4,8 @@ import os
 import signal
 
 from libacm import Gid
-from tests.lab.driver import OUR_ACME, gid_of
-from tests.lab.observe import resolve
+from tests.lab_driver import OUR_ACME, gid_of
+from tests.lab_observe import resolve
 
 
 def test_an_sm_that_answers_only_qp_1_is_reached_through_umad(lab):

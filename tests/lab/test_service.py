@@ -14,8 +14,17 @@ from pathlib import Path
 import pytest
 
 import libacm
-from tests.lab.conftest import show_logs
-from tests.lab.driver import C_ACME, C_IBACM, OUR_ACME, OUR_IBACM, PROJECT, Lab, gid_of, is_running
+from tests.lab_driver import (
+    C_ACME,
+    C_IBACM,
+    OUR_ACME,
+    OUR_IBACM,
+    PROJECT,
+    Lab,
+    gid_of,
+    is_running,
+    show_logs,
+)
 from tests.waiting import wait_for
 
 SOCKETS = {"ibacm-unix.sock", "ibacm.sock"}

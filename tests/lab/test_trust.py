@@ -8,10 +8,9 @@ import pytest
 import libacm
 from libacm import Gid, PathRecord
 from libacm.wire import Status
-from tests.lab.conftest import show_logs
-from tests.lab.driver import Lab, gid_of
-from tests.lab.observe import Wire, resolve, wait_for_path
 from tests.lab.operate.node import acme, acme_json
+from tests.lab_driver import Lab, gid_of, show_logs
+from tests.lab_observe import Wire, resolve, wait_for_path
 from tests.waiting import wait_for
 
 PASSIVE = [Gid(f"fe80::200:1:0:{number:x}01") for number in range(1, 41)]  # a sample is 32

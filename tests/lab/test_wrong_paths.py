@@ -8,10 +8,10 @@ import pytest
 
 import libacm
 from libacm import Gid, Lid, PathRecord
+from tests import large_subnet as subnet
 from tests import messages
-from tests.bench import subnet
-from tests.lab.driver import OUR_ACME, OUR_IBACM, gid_of, lid_of
-from tests.lab.observe import Wire, counters, outcome, resolve, wait_for_path
+from tests.lab_driver import OUR_ACME, OUR_IBACM, gid_of, lid_of
+from tests.lab_observe import Wire, counters, outcome, resolve, wait_for_path
 from tests.waiting import wait_for
 
 # A new OpenSM ignores joins until its first sweep is over, and C tries only `retries` more times.

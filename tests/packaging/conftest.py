@@ -7,7 +7,6 @@ import pytest
 
 from ibacm import __version__
 from tests import job
-from tests.lab.conftest import make_lab  # noqa: F401
 from tests.packaging.roots import LIBRARY, PROJECT, SYSTEM_PATH, run
 
 # What rdma-core's rpm does that bears on ours: it owns the options, and stops as it is removed.

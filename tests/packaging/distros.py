@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from ibacm import __version__
-from tests.lab.driver import RIG
+from tests.lab_driver import RIG
 from tests.packaging.roots import (
     ISOLATED,
     LIBRARY,

@@ -18,7 +18,7 @@ from ibacm import __version__
 from ibacm.kernel import ls_messages, netlink
 from ibacm.serve.shares import credentials
 from libacm.path import PathRecord
-from tests.guest.fabric import PATIENCE, WIRE, Daemon, ask_the_kernel, fabric, node1, node2
+from tests.guest_fabric import PATIENCE, WIRE, Daemon, ask_the_kernel, fabric, node1, node2
 from tests.job import Job
 from tests.waiting import wait_for
 

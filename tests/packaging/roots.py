@@ -11,7 +11,7 @@ from pathlib import Path
 from ib_acme.cli import SUBCOMMANDS
 from ibacm import __version__
 from tests.job import Job
-from tests.lab.driver import lid_of
+from tests.lab_driver import lid_of
 
 PROJECT = Path(__file__).parents[2]
 LIBRARY = "/usr/lib/ibacm-python"

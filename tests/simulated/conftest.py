@@ -1,7 +1,7 @@
 import pytest
 import trio.testing
 
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from ibacm.cache import trust
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 from tests.simulated.oracle import BLUE, DEFAULT
 from tests.simulated.world import FORMS, HOSTS, LONGEST_WAIT, PATH_FORMS, World, run_inline
 

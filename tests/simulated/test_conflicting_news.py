@@ -8,7 +8,7 @@ from ibacm.base.host import InterfaceAddress
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import named
+from tests.cluster import named
 
 GID2 = Gid("fe80::200:0:0:201")
 HOSTS = {"host2": GID2}

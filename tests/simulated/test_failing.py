@@ -16,7 +16,7 @@ from ibacm.mad.sa import SA_MAD, Attribute, parse_sa_mad
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import named
+from tests.cluster import named
 
 GROUP = group_gid(0xFFFF, 3, 4)
 STRANGER = Gid("fe80::5")

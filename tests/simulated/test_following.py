@@ -12,7 +12,7 @@ from ibacm.mad.sa import Attribute, Method
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import is_address_request, named
+from tests.cluster import is_address_request, named
 
 GID2 = Gid("fe80::200:0:0:201")
 FORMS = ["host2", "192.0.2.2", "2001:db8::2", GID2]

@@ -9,7 +9,7 @@ from ibacm.mad.sa import SA_CLASS
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import named
+from tests.cluster import named
 
 
 def add_device(node, name, *lids, guid=0x77, pkeys=(0xFFFF,)):

@@ -8,7 +8,7 @@ from ibacm.mad.sa import Attribute, Method, parse_sa_mad
 from libacm.addresses import Address
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import named
+from tests.cluster import named
 
 HOUR, DAY = 3600, 86_400
 AT_ONCE = {"route_prefetch": "yes", "prefetch_spread": 0}

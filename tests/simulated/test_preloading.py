@@ -11,7 +11,7 @@ import trio
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import is_address_request, named, wall_time
+from tests.cluster import is_address_request, named, wall_time
 
 GID2 = Gid("fe80::200:0:0:201")
 GID3 = Gid("fe80::200:0:0:301")

@@ -9,7 +9,7 @@ from ibacm.mad.acm import ACM_CLASS
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import is_address_request, named
+from tests.cluster import is_address_request, named
 
 GPU_NODE = 8, 1
 

@@ -10,7 +10,7 @@ import trio
 from ibacm.admin.entries import entry_of, keys_of, rows_of
 from ibacm.config.options import Options
 from libacm.addresses import Address, Gid
-from tests.simulated.cluster import named
+from tests.cluster import named
 from tests.simulated.test_preloading import write_routes
 
 # Of host1 at the end of `fill`, as written by that release. Never write it again.

@@ -12,7 +12,7 @@ from ibacm.peers.client import PACE
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import is_address_request, named
+from tests.cluster import is_address_request, named
 
 GID2 = Gid("fe80::200:0:0:201")
 

@@ -14,7 +14,7 @@ from ibacm.mad.sa import SA_CLASS
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.simulated.cluster import named
+from tests.cluster import named
 from tests.simulated.test_preloading import write_routes
 
 GID2 = Gid("fe80::200:0:0:201")

@@ -15,7 +15,7 @@ from ibacm.config.options import Options
 from libacm.addresses import Address, Gid
 from libacm.path import PATH_RECORD, PathRecord
 from libacm.wire import Counters, Status
-from tests.simulated.cluster import Pending, named
+from tests.cluster import Pending, named
 from tests.simulated.oracle import BLUE, DEFAULT, LISTED_ROAMING, POLICY_SL, ROAMING, Oracle
 from tests.simulated.stale_limit import TABLE_TIMEOUT
 

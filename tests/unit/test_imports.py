@@ -18,11 +18,17 @@ ORDER = {
         doctor report __main__
     """,
 }
-FILES = {
-    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
-    for layer in LAYERS
-    for file in (ROOT / layer).rglob("*.py")
-}
+
+
+def modules_in(*folders):
+    return {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+        for folder in folders
+        for file in (ROOT / folder).rglob("*.py")
+    }
+
+
+FILES = modules_in(*LAYERS)
 
 
 def nodes_that_run(node):
@@ -32,7 +38,7 @@ def nodes_that_run(node):
             yield from nodes_that_run(child)
 
 
-def imports_of(file):
+def imports_of(file, among=FILES):
     package = ".".join(file.parent.relative_to(ROOT).parts)
     names = set()
     for node in nodes_that_run(ast.parse(file.read_text())):
@@ -41,8 +47,8 @@ def imports_of(file):
         elif isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             members = (f"{source}.{alias.name}" for alias in node.names)
-            names.update(member if member in FILES else source for member in members)
-    return {name.replace("ib_acme", "acme") for name in names} & FILES.keys()
+            names.update(member if member in among else source for member in members)
+    return {name.replace("ib_acme", "acme") for name in names} & among.keys()
 
 
 def place_of(name):
@@ -65,3 +71,16 @@ def test_modules_import_each_other_in_no_circle():
 def test_packages_import_only_from_earlier_ones():
     pairs = [(name, each) for name in GRAPH for each in GRAPH[name]]
     assert [(name, each) for name, each in pairs if place_of(each) > place_of(name)] == []
+
+
+def test_no_tier_of_the_tests_is_imported_from_outside_it():
+    """What several tiers share is directly under tests/."""
+    modules = modules_in("tests")
+
+    def tier(name):
+        folder = name.split(".")[:2]
+        return folder[-1] if ROOT.joinpath(*folder).is_dir() else "tests"
+
+    pairs = [(name, each) for name in modules for each in imports_of(modules[name], modules)]
+    assert ("tests.simulated.world", "tests.simulated.oracle") in pairs
+    assert [(name, each) for name, each in pairs if tier(each) not in ("tests", tier(name))] == []

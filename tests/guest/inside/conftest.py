@@ -6,9 +6,9 @@ import pytest
 
 from ibacm.kernel import ls_messages, netlink
 from ibacm.kernel.host import open_linux_host
-from tests.guest.fabric import PATIENCE, fabric, node1, node2, node3
 from tests.guest.inside.scenarios import start_sm, wait_for_ipoib
 from tests.guest.inside.system import shell
+from tests.guest_fabric import PATIENCE, fabric, node1, node2, node3
 from tests.waiting import wait_for
 
 KERNELS_TIMEOUT = 2  # seconds for which it waits for a daemon

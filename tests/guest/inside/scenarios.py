@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.guest.fabric import JOBS, PATIENCE, fabric, node1, node2, node3, sm1
 from tests.guest.inside.system import shell
+from tests.guest_fabric import JOBS, PATIENCE, fabric, node1, node2, node3, sm1
 from tests.waiting import wait_for
 
 # The control: the same jobs and faults with no daemon, which shows that the scenario is fair.

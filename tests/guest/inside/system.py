@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from tests.guest.fabric import PATIENCE
+from tests.guest_fabric import PATIENCE
 
 _CAP_NET_ADMIN = 12
 _CAPABILITY_VERSION = 0x20080522

@@ -19,9 +19,9 @@ from ibacm.kernel import ls_messages, netlink
 from ibacm.serve import local_service
 from ibacm.serve.handover import Handover
 from ibacm.serve.journal import Journal
-from tests.guest.fabric import PATIENCE, kernel_path, node1, node2
 from tests.guest.inside.scenarios import PARTITIONS, silent_sa, start_sm
 from tests.guest.inside.system import eventually, listeners, shell, without_net_admin
+from tests.guest_fabric import PATIENCE, kernel_path, node1, node2
 from tests.waiting import wait_for
 
 CAPTURES = Path(__file__).parents[3] / "fixtures/kernel-ls.json"

@@ -6,7 +6,6 @@ import functools
 import pytest
 
 import libacm
-from tests.guest.fabric import PATIENCE, fabric, node1, node2, node3
 from tests.guest.inside.scenarios import (
     PARTITIONS,
     connect_every_job,
@@ -20,6 +19,7 @@ from tests.guest.inside.scenarios import (
     wait_for_carrier,
     wait_for_ipoib,
 )
+from tests.guest_fabric import PATIENCE, fabric, node1, node2, node3
 from tests.job import Job
 from tests.waiting import wait_for
 

@@ -13,8 +13,8 @@ from ibacm.fabric.verbs import VerbsFabric
 from ibacm.kernel import netlink
 from ibacm.kernel.host import open_linux_host
 from libacm.addresses import Address
-from tests.guest.fabric import node1
 from tests.guest.inside.system import PATIENCE, shell
+from tests.guest_fabric import node1
 
 GID = node1.gid()
 AT_START = {(ip, GID, 0xFFFF) for ip in ("10.0.0.1", "2001:db8:1::1", GID)}

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import libacm
-from tests.guest.fabric import C_IBACM, JOBS, PATIENCE, fabric, kernel_path, node1, node2, node3
 from tests.guest.inside.scenarios import (
     connect_every_job,
     daemon_or_control,
@@ -17,6 +16,7 @@ from tests.guest.inside.scenarios import (
     start_sm,
     wait_for_ipoib,
 )
+from tests.guest_fabric import C_IBACM, JOBS, PATIENCE, fabric, kernel_path, node1, node2, node3
 from tests.waiting import wait_for
 
 QOS_POLICY = Path(__file__).with_name("qos-policy.conf")

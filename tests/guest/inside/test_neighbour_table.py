@@ -6,8 +6,8 @@ import pytest
 
 from ibacm.kernel import neighbour_table
 from libacm.addresses import Address, Gid
-from tests.guest.fabric import fabric, node1, node2, node3
 from tests.guest.inside.system import shell
+from tests.guest_fabric import fabric, node1, node2, node3
 
 IPS = ["10.0.0.20", "2001:db8:1::20"]
 

@@ -10,8 +10,8 @@ import trio
 
 from ibacm.kernel import neighbours, netlink, rtnetlink
 from libacm.addresses import Address, Gid
-from tests.guest.fabric import PATIENCE, node1, node2, node3
 from tests.guest.inside.system import eventually, listeners, shell, without_net_admin
+from tests.guest_fabric import PATIENCE, node1, node2, node3
 
 GID, OLD, NEW = (Gid(node.gid()) for node in (node1, node2, node3))
 IPS = ["10.0.0.20", "2001:db8:1::20"]

@@ -3,8 +3,8 @@
 import pytest
 
 import libacm
-from tests.guest.fabric import PATIENCE, fabric, node1, node2, node3
 from tests.guest.inside.scenarios import connect_every_job, daemon_or_control, needs_a_daemon
+from tests.guest_fabric import PATIENCE, fabric, node1, node2, node3
 from tests.waiting import wait_for
 
 ADDED = (node1, 1), (node1, 2), (node2, 2), (node3, 1)

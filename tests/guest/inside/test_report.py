@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from tests.guest.fabric import node1, node2
+from tests.guest_fabric import node1, node2
 
 
 def test_every_probe_passes_and_the_daemon_is_not_disturbed():

@@ -13,10 +13,10 @@ import pytest
 import libacm
 from ibacm.kernel import ls_messages, netlink
 from ibacm.serve.shares import credentials
-from tests.guest.fabric import OUR_ACME, OUR_IBACM, Daemon, kernel_path, node1, node2
 from tests.guest.inside.scenarios import connect_every_job
 from tests.guest.inside.system import PATIENCE, listeners
 from tests.guest.inside.test_systemd import PACKAGED, SITE, systemctl  # noqa: F401
+from tests.guest_fabric import OUR_ACME, OUR_IBACM, Daemon, kernel_path, node1, node2
 from tests.job import Job
 from tests.messages import PERF_QUERY, connect, exchange, message
 from tests.waiting import wait_for

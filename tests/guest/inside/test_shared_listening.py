@@ -1,8 +1,8 @@
 """One port receives the multicasts for the node's other ports on its subnet."""
 
 import libacm
-from tests.guest.fabric import PATIENCE, fabric, node1, node2
 from tests.guest.inside.scenarios import needs_a_daemon
+from tests.guest_fabric import PATIENCE, fabric, node1, node2
 from tests.waiting import wait_for
 
 

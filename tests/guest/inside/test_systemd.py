@@ -14,8 +14,8 @@ import libacm
 from ibacm.install.files import install_files
 from ibacm.install.sandbox import hidden_programs
 from ibacm.install.units import Programs
-from tests.guest.fabric import OUR_ACME, OUR_IBACM, PATIENCE, Daemon, node1, node2
 from tests.guest.inside.scenarios import connect_every_job
+from tests.guest_fabric import OUR_ACME, OUR_IBACM, PATIENCE, Daemon, node1, node2
 from tests.waiting import wait_for
 
 PROGRAMS = Programs(Path(OUR_IBACM), Path(OUR_ACME))

@@ -1,7 +1,7 @@
 """`observe yes` and `acme usage`, with real jobs, IPoIB and the kernel's RDMA CM."""
 
-from tests.guest.fabric import PATIENCE, node1, node2
 from tests.guest.inside.scenarios import forget_ipoib_paths, wait_for_ipoib
+from tests.guest_fabric import PATIENCE, node1, node2
 from tests.waiting import wait_for
 
 

@@ -19,9 +19,9 @@ from ibacm.fabric.umad import MadChannel
 from ibacm.fabric.verbs import UmadFabric, VerbsFabric
 from libacm.addresses import Gid
 from tests.fabric_contract import INFORM_INFO, SET, mad, path_query, receive, sa_mad
-from tests.guest.fabric import fabric as change_fabric
-from tests.guest.fabric import node1, sm1
 from tests.guest.inside.system import PATIENCE, shell
+from tests.guest_fabric import fabric as change_fabric
+from tests.guest_fabric import node1, sm1
 from tests.waiting import wait_for
 
 OPEN_A_CHANNEL = """

@@ -11,8 +11,8 @@ import time
 from functools import partial
 
 from tests.guest.dummy_ib import sa_queries
-from tests.guest.fabric import ask_the_kernel
 from tests.guest.probes import netlink as nl
+from tests.guest_fabric import ask_the_kernel
 
 RESOLVE, SET_TIMEOUT, IP_RESOLVE = nl.LS, nl.LS + 1, nl.LS + 2
 FAILED = 0x100

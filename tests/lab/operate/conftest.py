@@ -1,7 +1,6 @@
 import pytest
 
-from tests.lab.conftest import show_logs
-from tests.lab.driver import Lab
+from tests.lab_driver import Lab, show_logs
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.lab.driver import OUR_ACME
+from tests.lab_driver import OUR_ACME
 
 # The soft adapter lies in a folder that only root may enter, and no user needs it.
 NO_ADAPTER = "env", "-u", "LD_PRELOAD"
@@ -30,12 +30,3 @@ def acme_json(lab, *arguments, wrapper=()):
     result = acme(lab, *arguments, "--json", wrapper=wrapper)
     assert result.returncode == 0, result
     return json.loads(result.stdout)
-
-
-def route_file(lid, sl=0):
-    """What OpenSM's plug-in would write if host2 were at this LID."""
-    block = f"# LID  : SL : MTU : RATE\n0x000B : 0  : 4   : 3\n0x{lid:04X} : {sl}  : 4   : 3\n\n"
-    return (
-        f'Channel Adapter 0x0200000000000101, base LID 11, "host1", port 1\n{block}'
-        f'Channel Adapter 0x0200000000000201, base LID {lid}, "host2", port 1\n{block}'
-    )

@@ -5,9 +5,9 @@ import os
 import signal
 import subprocess
 
-from tests.lab.driver import OUR_IBACM, gid_of, is_running
 from tests.lab.operate.node import NO_ADAPTER, acme, acme_json
 from tests.lab.operate.test_doctor import expect, healthy, hiding_pyverbs
+from tests.lab_driver import OUR_IBACM, gid_of, is_running
 from tests.waiting import wait_for
 
 SETUP = """

@@ -4,9 +4,10 @@ import re
 
 import libacm
 from ibacm.install.shipped import shipped_text
-from tests.lab.driver import OUR_ACME, OUR_IBACM, gid_of
-from tests.lab.observe import resolve
-from tests.lab.operate.node import NOBODY, acme, acme_json, route_file
+from tests.lab.operate.node import NOBODY, acme, acme_json
+from tests.lab_driver import OUR_ACME, OUR_IBACM, gid_of
+from tests.lab_observe import resolve
+from tests.route_files import route_file
 from tests.waiting import wait_for
 
 

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import pytest
 
 import libacm
-from tests.lab.driver import gid_of
-from tests.lab.operate.node import NOBODY, acme, locking_only, route_file, without
+from tests.lab.operate.node import NOBODY, acme, locking_only, without
 from tests.lab.test_restarts import HOLD
+from tests.lab_driver import gid_of
+from tests.route_files import route_file
 from tests.waiting import wait_for
 
 CHAIN = [

@@ -12,8 +12,7 @@ import subprocess
 import pytest
 
 import libacm
-from tests.lab.conftest import show_logs
-from tests.lab.driver import OUR_ACME, Lab, gid_of, is_running
+from tests.lab_driver import OUR_ACME, Lab, gid_of, is_running, show_logs
 from tests.waiting import wait_for
 
 # Without announcements, a node hears of a peer only if it asks or is asked.

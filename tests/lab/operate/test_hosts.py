@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.lab.conftest import show_logs
-from tests.lab.driver import Lab, gid_of
 from tests.lab.operate.node import NOBODY, acme, acme_json
+from tests.lab_driver import Lab, gid_of, show_logs
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,8 @@ import re
 import pytest
 
 from ibacm.install.shipped import SHIPPED
-from tests.lab.conftest import show_logs
-from tests.lab.driver import OUR_ACME, Lab
 from tests.lab.operate.node import NO_ADAPTER
+from tests.lab_driver import OUR_ACME, Lab, show_logs
 from tests.waiting import wait_for
 
 HOSTS = "host1", "host2", "host3"

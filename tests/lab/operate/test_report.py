@@ -7,8 +7,8 @@ import signal
 
 import libacm
 from ibacm import __version__
-from tests.lab.driver import gid_of
 from tests.lab.operate.node import NOBODY, acme, acme_json, without
+from tests.lab_driver import gid_of
 
 PROBES = "SM and hardware probes"
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.job import Job
-from tests.lab.driver import C_ACME, OUR_ACME
 from tests.lab.operate.node import NOBODY, acme, acme_json
+from tests.lab_driver import C_ACME, OUR_ACME
 from tests.waiting import wait_for
 
 WITH_LIBACM = "import libacm; print(libacm.resolve('192.0.2.2').dlid)"

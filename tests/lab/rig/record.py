@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager
 from ipaddress import ip_address
 
-from tests.lab.driver import PROJECT, Lab
+from tests.lab_driver import PROJECT, Lab
 from tests.waiting import wait_for
 
 FIXTURES = PROJECT / "fixtures"

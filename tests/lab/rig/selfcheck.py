@@ -4,7 +4,7 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from tests.lab.driver import C_ACME, C_IBACM, RIG, Lab
+from tests.lab_driver import C_ACME, C_IBACM, RIG, Lab
 from tests.waiting import wait_for
 
 IMPATIENT = "timeout 500\nretries 0\n"

@@ -7,7 +7,7 @@ import trio
 
 from ib_acme.hosts import operands
 from ibacm.admin import server as control
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 from tests.simulated.operate.desk import Desk
 
 

@@ -14,7 +14,7 @@ from ib_acme.doctor import endpoints
 from ibacm import privileges
 from ibacm.fabric.interface import FabricError, LockedMemoryRefused
 from ibacm.fabric.simulated.adapter import SimulatedDevice
-from tests.simulated.cluster import is_address_request, named, wall_time
+from tests.cluster import is_address_request, named, wall_time
 
 GPU = 3, 1  # ibsim0 to ibsim2 on the compute subnet, and ibsim3 on the storage subnet
 STORAGE = 0, 1

@@ -9,7 +9,7 @@ from ibacm.admin import entries
 from ibacm.admin.protocol import Command, Request
 from libacm.addresses import Address
 from libacm.path import PathRecord
-from tests.simulated.cluster import named
+from tests.cluster import named
 from tests.simulated.operate.desk import preloaded, read_all
 
 

@@ -22,7 +22,7 @@ from ibacm.simulate.simulation import service_address
 from libacm import wire
 from libacm.addresses import Address
 from libacm.wire import Status
-from tests.simulated.cluster import named, open_cluster
+from tests.cluster import named, open_cluster
 from tests.simulated.operate.desk import Ran
 
 

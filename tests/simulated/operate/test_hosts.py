@@ -8,7 +8,7 @@ from ib_acme.commands import hosts, warm
 from ib_acme.hosts.destinations import apply_template
 from ibacm.config.hosts import read_hosts
 from ibacm.config.lines import Report
-from tests.simulated.cluster import packed_hosts
+from tests.cluster import packed_hosts
 
 
 @pytest.fixture(autouse=True)

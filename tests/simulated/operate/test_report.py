@@ -9,7 +9,7 @@ from ib_acme.report.probes import TABLE_SAMPLE, probe_all
 from ibacm.config.options import Options
 from ibacm.fabric.interface import FIRST_MULTICAST_LID
 from ibacm.mad.sa import Attribute
-from tests.simulated.cluster import open_cluster
+from tests.cluster import open_cluster
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import re
 
 import trio.testing
 
-from tests.lab.operate.node import route_file
-from tests.simulated.cluster import named
+from tests.cluster import named
+from tests.route_files import route_file
 from tests.simulated.operate.desk import preloaded, samples
 
 ENDPOINT = "0xffff", "1", "ibsim0"

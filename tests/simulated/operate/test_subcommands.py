@@ -16,7 +16,7 @@ from ibacm.base.limits import Limits
 from libacm import connection
 from libacm.addresses import Gid
 from libacm.path import PathRecord
-from tests.simulated.cluster import named
+from tests.cluster import named
 from tests.simulated.operate.desk import preloaded, samples
 
 COMMANDS = [

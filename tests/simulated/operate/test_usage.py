@@ -12,8 +12,8 @@ from ibacm.admin.remote import NodeQueries
 from ibacm.base.usage import Identity, Kind
 from libacm.wire import Opcode
 from tests.messages import lookup, message
+from tests.served_cluster import Connection
 from tests.simulated.operate.desk import samples
-from tests.simulated.serve.site import Connection
 
 NAME = Path("/proc/self/comm").read_text().rstrip("\n")
 

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from tests.simulated.serve.site import open_site
+from tests.served_cluster import open_site
 
 
 @pytest.fixture(autouse=True)

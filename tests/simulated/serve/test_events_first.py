@@ -15,7 +15,7 @@ from ibacm.mad.acm import PeerRequest
 from libacm.addresses import Address
 from libacm.wire import Status
 from tests.messages import lookup, path, resolve
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 VIP = "192.0.2.50"
 

@@ -4,7 +4,7 @@ import trio
 
 from libacm.wire import Status
 from tests.messages import NODELAY, QUERY_SA, lookup, path, resolve
-from tests.simulated.serve.site import settle
+from tests.served_cluster import settle
 
 FLOOD = 100_000
 

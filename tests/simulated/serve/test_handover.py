@@ -18,9 +18,9 @@ from ibacm.serve.handover import Handover, pack, unpack
 from ibacm.serve.journal import Journal
 from ibacm.service.descriptors import memory_file
 from libacm.wire import Status
-from tests.lab.driver import PROJECT
+from tests.lab_driver import PROJECT
 from tests.messages import PERF_QUERY, lookup, message, take_replies
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 HOST2 = lookup("host2")
 ENDINGS = "restart", "crash"

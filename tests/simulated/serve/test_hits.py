@@ -24,7 +24,7 @@ from tests.messages import (
     path,
     resolve,
 )
-from tests.simulated.serve.site import BLUE, line, open_site, settle
+from tests.served_cluster import BLUE, line, open_site, settle
 
 HOST2 = lookup("host2")
 

@@ -6,7 +6,7 @@ import trio
 
 from ibacm.serve import idle
 from tests.messages import connect, exchange, lookup
-from tests.simulated.serve.site import PATIENCE, open_site
+from tests.served_cluster import PATIENCE, open_site
 
 HOST2 = lookup("host2")
 

@@ -15,7 +15,7 @@ from ibacm.serve import local_service
 from ibacm.simulate.machine import DEVICE
 from libacm import PathRecord
 from tests.messages import lookup
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 NVME = 0x0106_0000 | 4420
 SERVICE_ID, DGID, SGID, TRAFFIC_CLASS, PKEY, QOS_CLASS = range(0x2003, 0x2009)

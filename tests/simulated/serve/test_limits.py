@@ -5,7 +5,7 @@ import trio
 from ibacm.base.limits import Limits
 from libacm.wire import Status
 from tests.messages import NODELAY, PERF_QUERY, QUERY_SA, lookup, message, path, resolve
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 HOST2 = lookup("host2")
 NOBODY = lookup("nobody")

@@ -16,9 +16,9 @@ from ibacm.resolve.requests import PathRequest
 from libacm.addresses import Gid
 from libacm.path import PathRecord
 from libacm.wire import Counters, Status
+from tests.cluster import Pending
 from tests.messages import NODELAY, QUERY_SA, lookup, path, resolve
-from tests.simulated.cluster import Pending
-from tests.simulated.serve.site import open_site
+from tests.served_cluster import open_site
 
 US = Identity(Kind.PROGRAM, Path("/proc/self/comm").read_text().rstrip("\n"), os.geteuid())
 LUSTRE = Identity(Kind.KERNEL, "Lustre")

@@ -4,7 +4,7 @@ import pytest
 
 from libacm.wire import Status
 from tests.messages import path, resolve
-from tests.simulated.serve.site import BLUE, settle
+from tests.served_cluster import BLUE, settle
 
 GREEN = 0x8003  # no host has an address in it
 

@@ -27,7 +27,7 @@ from tests.messages import (
     path,
     resolve,
 )
-from tests.simulated.serve.site import BLUE, line, open_site, settle
+from tests.served_cluster import BLUE, line, open_site, settle
 
 GID1, GID2 = Gid("fe80::200:0:0:101"), Gid("fe80::200:0:0:201")
 FROM_HOST1, TO_HOST2 = address(SOURCE, "host1"), address(DESTINATION, "host2")

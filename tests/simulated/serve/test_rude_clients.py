@@ -22,7 +22,7 @@ from tests.messages import (
     message,
     resolve,
 )
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 HOST2 = lookup("host2")
 

@@ -11,7 +11,7 @@ from ibacm.kernel.socket_owner import tcp_peer_user
 from ibacm.serve import accept, shares
 from libacm.wire import Status
 from tests.messages import lookup
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 ROOT, ALICE, BOB = 0, 61_001, 61_002
 HOST2 = lookup("host2")

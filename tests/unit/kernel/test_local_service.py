@@ -22,7 +22,7 @@ from ibacm.serve import local_service
 from libacm.addresses import Address, Gid
 from libacm.path import PathRecord
 from libacm.wire import Status
-from tests.unit.kernel.captures import LS, PlayedSocket, message_in
+from tests.kernel_captures import LS, PlayedSocket, message_in
 
 CASES = {case["name"]: case for case in LS["cases"]}
 OURS, THEIRS = Gid("fe80::200:0:0:101"), Gid("fe80::200:0:0:201")

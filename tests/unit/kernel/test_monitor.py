@@ -11,7 +11,7 @@ from ib_acme.commands import monitor
 from ibacm.kernel import netlink, nldev
 from ibacm.kernel.nldev import Command, Event
 from ibacm.kernel.uevents import Uevent, parse_uevent
-from tests.unit.kernel.captures import NLDEV, PlayedSocket, message_in
+from tests.kernel_captures import NLDEV, PlayedSocket, message_in
 
 
 @pytest.mark.parametrize("step", NLDEV["events"], ids=lambda step: step["command"])

@@ -13,7 +13,7 @@ from ibacm.kernel.neighbour_table import NeighbourTable
 from ibacm.kernel.netlink import Message
 from ibacm.kernel.rtnetlink import Neighbour, NeighbourState
 from libacm.addresses import Address, Gid
-from tests.unit.kernel.captures import PlayedSocket
+from tests.kernel_captures import PlayedSocket
 
 OLD, NEW = Gid("fe80::2"), Gid("fe80::3")
 IP, OTHER_IP = Address.of("192.0.2.2"), Address.of("2001:db8::3")

@@ -8,7 +8,7 @@ import trio.testing
 from ibacm.kernel import netlink
 from ibacm.kernel.changes import Changes
 from ibacm.kernel.netlink import Message
-from tests.unit.kernel.captures import PlayedSocket
+from tests.kernel_captures import PlayedSocket
 
 BETWEEN_PROCESSES = 2  # NETLINK_USERSOCK, on which anyone may send
 

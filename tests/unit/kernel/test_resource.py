@@ -15,7 +15,7 @@ from ib_acme.commands import resource_output
 from ibacm.kernel import netlink, resources
 from ibacm.kernel.netlink import attribute, u32
 from ibacm.kernel.nldev import Attribute, Command, Device
-from tests.unit.kernel.captures import DRIVER, NLDEV, PlayedSocket
+from tests.kernel_captures import DRIVER, NLDEV, PlayedSocket
 
 DEVICES = NLDEV["dumps"][0]["netlink"]
 CAPTURES = [each for each in NLDEV["dumps"] if "resource" in each["command"]] + DRIVER["dumps"]

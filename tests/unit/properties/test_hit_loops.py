@@ -24,8 +24,8 @@ from ibacm.serve.journal import READER, Inbox
 from libacm import Gid, PathRecord
 from libacm.addresses import Address
 from tests import messages
+from tests.cluster import open_cluster
 from tests.messages import DESTINATION, GID, LID, NAME, SOURCE, entry, lookup, path, resolve
-from tests.simulated.cluster import open_cluster
 
 importlib.import_module("ibacm.serve._hit_loop")  # or the Python loop would be compared with itself
 

@@ -14,7 +14,7 @@ from libacm.addresses import Address, AddressType
 from libacm.path import PATH_RECORD
 from libacm.wire import ENTRY, HEADER, Entry, Opcode
 from tests import messages
-from tests.simulated.serve.site import open_site, settle
+from tests.served_cluster import open_site, settle
 
 fields = st.binary(min_size=64, max_size=64)
 tids = st.integers(0, 2**64 - 1)

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().with_name("acmload.c")
-PROGRAM = SOURCE.parents[2] / "build/acmload"
+PROGRAM = SOURCE.parents[1] / "build/acmload"
 
 
 def build():

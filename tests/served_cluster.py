@@ -11,8 +11,8 @@ from ibacm.config.addresses import AddressLine
 from ibacm.daemon import Sockets
 from ibacm.simulate.machine import DEVICE
 from libacm.addresses import Address
+from tests.cluster import open_cluster
 from tests.messages import lookup, take_replies
-from tests.simulated.cluster import open_cluster
 
 BLUE = 0x8002
 PATIENCE = 60

@@ -4,7 +4,7 @@ import functools
 import ipaddress
 
 from libacm import Gid
-from tests.lab.driver import gid_of, lid_of
+from tests.lab_driver import gid_of, lid_of
 
 NETWORK = ipaddress.ip_network("198.18.0.0/15")  # set aside for benchmarks by RFC 2544
 _FIRST_LID = 1000  # past the lab's own

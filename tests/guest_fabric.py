@@ -1,4 +1,4 @@
-"""Nodes, daemons and jobs on the guest's InfiniBand fabric. Only for the guest: see README.md."""
+"""Nodes, daemons and jobs on the guest's InfiniBand fabric. See guest/README.md."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Drive a private InfiniBand lab from Python. `rig/README.md` describes the lab itself."""
+"""Drive a private InfiniBand lab from Python. `lab/rig/README.md` describes the lab itself."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.waiting import wait_for
 
-RIG = Path(__file__).resolve().parent / "rig"
+RIG = Path(__file__).resolve().parent / "lab/rig"
 PROJECT = RIG.parents[2]
 
 C_IBACM = "/usr/sbin/ibacm"
@@ -182,3 +182,9 @@ class Lab:
             logs = self.log(host) + self.log(host, "console.log")
             raise AssertionError(f"{error}\n{logs}") from None
         return pid
+
+
+def show_logs(lab):
+    """pytest shows this output if the test has failed."""
+    for file in sorted(lab.folder.glob("hosts/*/log/*.log")):
+        print(f"--- {file.relative_to(lab.folder)}\n{file.read_text(errors='replace')[-4000:]}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ibacm.kernel import netlink
 
-FIXTURES = Path(__file__).parents[3] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 LS, NLDEV, DRIVER = (
     json.loads((FIXTURES / f"kernel-{name}.json").read_text())
