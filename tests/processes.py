@@ -1,6 +1,7 @@
 """What a running process uses."""
 
 import os
+import time
 from pathlib import Path
 
 
@@ -15,6 +16,5 @@ def descriptors(pid):
 
 
 def cpu_seconds(pid):
-    """Of all its threads that are still running, to the nanosecond."""
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+    """Of all its threads, to the nanosecond. The number is what clock_getcpuclockid(3) gives."""
+    return time.clock_gettime(~int(pid) << 3 | 2)

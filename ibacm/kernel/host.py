@@ -18,8 +18,7 @@ from .changes import Changes
 from .neighbour_table import NeighbourTable
 from .neighbours import Neighbours
 from .nldev import NOTIFY_GROUP
-
-_LINK_LOCAL = Address.of("fe80::").key[:3]
+from .sources import Sources
 
 
 class _LinuxHost:
@@ -32,7 +31,7 @@ class _LinuxHost:
         self._follow_devices()
         requests = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._tables = rtnetlink.Tables(netlink.Requester(requests))
-        self._sources = rtnetlink.Sources(cleanup.enter_context(netlink.open_socket(netlink.ROUTE)))
+        self._sources = Sources(cleanup.enter_context(netlink.open_socket(netlink.ROUTE)))
         events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
         self._neighbours = Neighbours(self._tables, events)
         table_events = cleanup.enter_context(netlink.open_socket(netlink.ROUTE))
@@ -81,9 +80,6 @@ class _LinuxHost:
         return {interface for interface, _ in self._known}
 
     def source_for(self, destination: Address) -> Address | None:
-        # Every interface has the link-local prefix, and the kernel would pick any of them.
-        if not destination.is_ip or destination.key.startswith(_LINK_LOCAL):
-            return None
         return self._sources.source_for(destination)
 
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
@@ -111,6 +107,7 @@ class _LinuxHost:
         batch = netlink.pending(self._routing)
         routing = batch.overrun or bool(batch.datagrams)
         if routing:
+            self._sources.forget()
             self._known_is_current = False
             if self._follows_neighbours:
                 self.follow_neighbours()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import enum
 import errno
-import functools
-import socket
 from socket import AF_INET, AF_INET6, AF_UNSPEC
 
 import attrs
@@ -25,14 +23,11 @@ CHANGE_GROUPS = (1, 5, 7, 8, 9, 11, 19, 32)
 _GET_ADDRESS, _GET_ROUTE, _NEW_NEIGHBOUR, _GET_NEIGHBOUR = 22, 26, 28, 30
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _IFA_OPTIMISTIC, _IFA_DUPLICATE, _IFA_TENTATIVE = 0x04, 0x08, 0x40
-_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_VIA = 1, 4, 5, 7, 18
+_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 4, 5, 18
 _RTN_UNICAST = 1
 _FIB_MATCH = 0x2000
 _NDA_DST, _NDA_LLADDR = 1, 2
 _NTF_USE = 0x01
-
-_NEW_ROUTE, _NETLINK_HEADER_SIZE, _LONGEST_ROUTE = 24, 16, 4096  # the last in bytes
-_DST_HEADERS = {size: netlink.attribute(_RTA_DST, bytes(size))[:-size] for size in (4, 16)}
 
 _IP_TYPES = {(AF_INET, 4): AddressType.IPV4, (AF_INET6, 16): AddressType.IPV6}
 
@@ -107,7 +102,7 @@ def family_of(ip: Address) -> int:
     return AF_INET if ip.type is AddressType.IPV4 else AF_INET6
 
 
-def _ip(family: int, data: bytes) -> Address | None:
+def parse_ip(family: int, data: bytes) -> Address | None:
     kind = _IP_TYPES.get((family, len(data)))  # type: ignore[arg-type]
     return None if kind is None else Address(kind, data)
 
@@ -121,7 +116,7 @@ def parse_address(body: bytes) -> tuple[int, Address] | None:
         return None
     values = dict(netlink.attributes(body[_ADDRESS.size :]))
     # Where there are both, IFA_ADDRESS may be the peer's.
-    ip = _ip(header.family, values.get(_IFA_LOCAL) or values.get(_IFA_ADDRESS, b""))
+    ip = parse_ip(header.family, values.get(_IFA_LOCAL) or values.get(_IFA_ADDRESS, b""))
     return None if ip is None else (header.index, ip)
 
 
@@ -129,7 +124,7 @@ def parse_neighbour(body: bytes) -> Neighbour | None:
     """None for the entries of other tables, such as a bridge's."""
     header = _NEIGHBOUR.decode(body)
     values = dict(netlink.attributes(body[_NEIGHBOUR.size :]))
-    ip = _ip(header.family, values.get(_NDA_DST, b""))
+    ip = parse_ip(header.family, values.get(_NDA_DST, b""))
     if ip is None:
         return None
     return Neighbour(header.index, ip, header.state, header.flags, values.get(_NDA_LLADDR, b""))
@@ -140,41 +135,13 @@ def _neighbour_request(index: int, ip: Address, state: int = 0, flags: int = 0) 
     return _NEIGHBOUR.encode(header) + netlink.attribute(_NDA_DST, ip.data)
 
 
-class Sources:
-    """Asks which source the routing table picks. A cache hit waits for it, so it builds little."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        """`sock` is for this alone. The kernel replies within the call that sends the request."""
-        self._socket = sock
-        self._request_starts = {
-            size: _route_request(family, size)[:-size] for family, size in _IP_TYPES
-        }
-
-    def source_for(self, ip: Address) -> Address | None:
-        data = ip.data
-        try:
-            self._socket.send(self._request_starts[len(data)] + data)
-            reply = self._socket.recv(_LONGEST_ROUTE)
-        except OSError:
-            return None
-        # Replies for one route differ only in the destination and the age of the kernel's entry.
-        return _source_in(reply.replace(_DST_HEADERS[len(data)] + data, b"", 1))
+def route_header(family: int, prefix_length: int = 0, flags: int = 0) -> bytes:
+    return _ROUTE.encode(_RouteHeader(family, prefix_length, 0, flags))
 
 
-def _route_request(family: int, size: int) -> bytes:
-    header = _ROUTE.encode(_RouteHeader(family, 8 * size, 0, 0))
-    body = header + netlink.attribute(_RTA_DST, bytes(size))
-    return bytes(netlink.Message(_GET_ROUTE, netlink.REQUEST, 0, body))
-
-
-@functools.lru_cache(maxsize=16)
-def _source_in(reply: bytes) -> Address | None:
-    """Each kind of missing or forbidding route gets an error in place of a route."""
-    if netlink.unsigned(reply[4:6]) != _NEW_ROUTE:
-        return None
-    body = reply[_NETLINK_HEADER_SIZE:]
-    values = dict(netlink.attributes(body[_ROUTE.size :]))
-    return _ip(_ROUTE.decode(body).family, values.get(_RTA_PREFSRC, b""))
+def parse_route(body: bytes) -> tuple[_RouteHeader, dict[int, bytes]]:
+    """A route's header and attributes, or a rule's, whose header starts alike."""
+    return _ROUTE.decode(body), dict(netlink.attributes(body[_ROUTE.size :]))
 
 
 class Tables:
@@ -200,13 +167,14 @@ class Tables:
     def _route(
         self, ip: Address, flags: int = 0, more: bytes = b""
     ) -> tuple[int | None, dict[int, bytes]]:
-        header = _ROUTE.encode(_RouteHeader(family_of(ip), 8 * len(ip.data), 0, flags))
+        header = route_header(family_of(ip), 8 * len(ip.data), flags)
         request = header + netlink.attribute(_RTA_DST, ip.data) + more
         try:
             (body,) = self._kernel.ask(_GET_ROUTE, request)
         except OSError:  # each kind of missing or forbidding route has an error of its own
             return None, {}
-        return _ROUTE.decode(body).type, dict(netlink.attributes(body[_ROUTE.size :]))
+        route, values = parse_route(body)
+        return route.type, values
 
     def neighbour(self, index: int, ip: Address) -> Neighbour | None:
         try:
