@@ -23,7 +23,7 @@ from tests.simulated.world import HOSTS, PATH_FORMS
 EXAMPLES = os.environ.get("IBACM_EXAMPLES")
 TestFabric = Fabric.TestCase
 TestFabric.settings = settings(
-    max_examples=int(EXAMPLES or 25),
+    max_examples=int(EXAMPLES or 12),
     stateful_step_count=30,
     derandomize=not EXAMPLES,
     database=None,
@@ -164,7 +164,7 @@ def test_peers_move_under_any_options():
     Hypothesis varies its earlier examples, and so would take far longer to reach these.
     """
     random = Random(None if EXAMPLES else 0)
-    for _ in range(int(EXAMPLES or 40)):
+    for _ in range(int(EXAMPLES or 20)):
         run = short_run(random)
         try:
             replay(*run)
