@@ -48,6 +48,7 @@ def route_options(lab, host, count, all_blocks=False):
 def write_routes(file, own_gid, own_lid, count, all_blocks=False):
     """Write a route file of `count` other ports, with our own block last. Returns its options.
 
+    Audits are off, since the SA does not know these ports and would deny their routes.
     The others' blocks are only headers unless `all_blocks`: 48,000 of them would be 58 GB.
     """
     if not file.exists():
@@ -59,7 +60,7 @@ def write_routes(file, own_gid, own_lid, count, all_blocks=False):
                 routes.write('Channel Adapter {:#018x}, base LID {}, "n", port 1\n'.format(*port))
                 routes.write("# LID  : SL : MTU : RATE\n")
                 routes.write(f"{rows}\n" if all_blocks or port is own else "\n")
-    return f"route_preload opensm_full_v1\nroute_data_file {file}\n"
+    return f"route_preload opensm_full_v1\nroute_data_file {file}\nroute_audit 0\n"
 
 
 def hosts_options(lab, host, gids):
