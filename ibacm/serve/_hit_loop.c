@@ -26,6 +26,7 @@ extern int buffer_of(PyObject *, void **, Py_ssize_t *) __asm__("PyObject_AsWrit
 enum { BATCH = 256, TAKE_EVENTS = -1, LONGEST_WAIT = 86400 };
 enum { READ_SIZE = 4096, READER = 520 };    /* as in journal.py */
 enum { TID_START = 8, TID_END = 16 };       /* as in shapes.py */
+enum { KERNEL_PADDING = 82 };               /* likewise */
 enum { NAME = 1, GID = 4, LID = 5 };        /* AddressType */
 enum { VALID = 1 };                         /* State */
 enum { GUID_SIZE = 8, GID_SIZE = 16, LONGEST_KEY = 80, LONGEST_REPLY = 256 };
@@ -466,6 +467,7 @@ static PyObject *serve_kernel(Loop *loop, int fd, double now)
 	if (sender.nl_pid) /* a process; only the kernel has port ID 0 */
 		return NULL;
 	request.size = count;
+	memset(asked + KERNEL_PADDING, 0, 2); /* see without_padding in shapes.py */
 	if (!try_answer(loop, loop->kernel_layouts, request, 0, now, &reply))
 		return PyErr_Occurred() ? NULL : work(fd, EPOLLIN, &request);
 	count = sendto(fd, reply.data, reply.size, 0, (struct sockaddr *)&kernel, sizeof(kernel));

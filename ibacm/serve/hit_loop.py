@@ -24,7 +24,7 @@ from ..cache.routes import ROW
 from ..cache.state import VALID, Origin
 from ..kernel.socket_owner import CREDENTIALS
 from .journal import READ_SIZE, READER, Inbox
-from .shapes import Layouts, Shape, Tables
+from .shapes import Layouts, Shape, Tables, without_padding
 
 BATCH = 256
 TAKE_EVENTS = -1  # in place of a descriptor: events may have come before the batch's requests
@@ -227,7 +227,7 @@ class Loop:
         if sender:  # a process; only the kernel has port ID 0
             return None
         try:
-            reply = self._answer(self._kernel_layouts, request, 0, now)
+            reply = self._answer(self._kernel_layouts, without_padding(request), 0, now)
         except Exception:  # the server tries again, and reports it
             reply = None
         if not reply:

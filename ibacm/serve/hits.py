@@ -30,7 +30,7 @@ from ..resolve.requests import Answer
 from ..topology.endpoint import Endpoint
 from ..topology.resolver import Resolver
 from . import hit_loop, protocol
-from .shapes import TID_END, TID_START, Layout, Layouts, ReplyParts, Shape, Tables
+from .shapes import TID_END, TID_START, Layout, Layouts, ReplyParts, Shape, Tables, without_padding
 
 LOOP_VARIABLE = "IBACM_HIT_LOOP"
 
@@ -95,7 +95,9 @@ class Hits:
 
     def answer_kernel(self, request: bytes) -> bytes | None:
         self.forget_tables()
-        return self.finder.answer(self.kernel_layouts, request, 0, trio.current_time())
+        return self.finder.answer(
+            self.kernel_layouts, without_padding(request), 0, trio.current_time()
+        )
 
     def learn_from_client(self, request: bytes, answer: Answer) -> None:
         """The request must have been given to the resolver in this `generation`."""
@@ -112,7 +114,7 @@ class Hits:
     ) -> None:
         """As `learn_from_client`. `dgid` is the place of the destination in `request`."""
         slot = self._context.usage.kernel_slot(service_id)
-        self._learn(self.kernel_layouts, request, dgid, answer, make_reply, slot)
+        self._learn(self.kernel_layouts, without_padding(request), dgid, answer, make_reply, slot)
 
     def _learn(
         self,

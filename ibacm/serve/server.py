@@ -186,7 +186,7 @@ class Server:
             if work is None:
                 break
             fd, events, data = work
-            if not self.admission.is_listener(fd):
+            if fd != TAKE_EVENTS and not self.admission.is_listener(fd):
                 trio_fd = -1  # other work may be long, so it counts against the turn
             if fd == TAKE_EVENTS:
                 self._context.events.take()

@@ -21,6 +21,11 @@ TID_START, TID_END = 8, 16
 ReplyParts = tuple[bytes, bytes, bytes, bytes]
 
 
+def without_padding(request: bytes) -> bytes:
+    """A request of the kernel's, with zeros in the two bytes of its header that are never set."""
+    return request[:82] + b"\0\0" + request[84:] if len(request) >= 84 else request
+
+
 class Shape(NamedTuple):
     key_start: bytes  # with the destination's bytes after it, an `Address.key`
     is_packed: bool  # a packed row can answer it; otherwise only `look_up` can

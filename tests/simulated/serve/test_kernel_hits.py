@@ -45,7 +45,8 @@ class Kernel:
     def send(self, caller, node):
         use, values = CALLERS[caller]
         values = {DGID: node.gid.packed, SGID: self.site.host1.gid.packed, **values}
-        body = struct.pack("64sBBxx", DEVICE.encode(), 1, use)
+        # The kernel leaves whatever was in memory in the padding.
+        body = struct.pack("64sBBH", DEVICE.encode(), 1, use, self.sequence)
         body += b"".join(map(netlink.attribute, [*values, PKEY], [*values.values(), b"\xff\xff"]))
         self.sequence += 1
         self.socket.send(bytes(netlink.Message(ls_messages.RESOLVE, 1, self.sequence, body)))
