@@ -29,7 +29,7 @@ class Effort:
         return max(1, full // self.shrink)
 
 
-FULL = Effort(rounds=7, seconds=0.5, shrink=1)
+FULL = Effort(rounds=5, seconds=0.5, shrink=1)
 QUICK = Effort(rounds=1, seconds=0.05, shrink=100)
 
 
