@@ -96,7 +96,7 @@ remove_byte_code() {
 
 # Such as a missing pyverbs. The site should not learn of them only at the next boot.
 warn_of_problems() {
-    if result=$(/usr/sbin/ibacm --dry-run); then
+    if result=$(IBACM_SERVES_NO_PORT=1 /usr/sbin/ibacm --dry-run); then
         printf '%s' "$result" | /usr/bin/python3 -Ic 'import json, sys
 for problem in json.load(sys.stdin)["problems"]: print("@name@:", problem, file=sys.stderr)' || true
     else

@@ -28,6 +28,8 @@ from .errors import ServiceError, trying_to
 from .process import Launch
 
 _HOSTS_FD = "IBACM_HOSTS_FD"
+# Set if no port is served now, so that nothing is lost to a program that cannot serve any.
+_SERVES_NO_PORT = "IBACM_SERVES_NO_PORT"
 _TIMEOUT = 60
 _LONGEST_REASON = 500
 
@@ -63,6 +65,8 @@ def dry_run(launch: Launch) -> str:
     trio.run(build_daemon, fabric)
     problems = list(map(str, config.problems))
     if fabric.problem and fabric.devices():
+        if not os.environ.get(_SERVES_NO_PORT):
+            raise ServiceError(fabric.problem)
         problems.append(f"every request will be declined: {fabric.problem}")
     _save_hosts(config)
     port = None if options.server_mode == "unix" else options.server_port
@@ -86,8 +90,8 @@ def load_saved_hosts(descriptors: list[int]) -> KnownHosts:
     return {}
 
 
-async def try_installed_program(launch: Launch, hosts_fd: int) -> DryRunResult:
-    """Raises `ServiceError` with the reason why it would not start."""
+async def try_installed_program(launch: Launch, hosts_fd: int, serves_ports: bool) -> DryRunResult:
+    """Raises `ServiceError` with the reason why it would not serve."""
     command = launch.command("--dry-run")
     # Not in a thread, as trio would: until its exec the child has a copy of every client's
     # descriptor, and epoll would go on reporting one that the server closed meanwhile.
@@ -98,7 +102,11 @@ async def try_installed_program(launch: Launch, hosts_fd: int) -> DryRunResult:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[hosts_fd],
-            env={**os.environ, _HOSTS_FD: str(hosts_fd)},
+            env={
+                **os.environ,
+                _HOSTS_FD: str(hosts_fd),
+                _SERVES_NO_PORT: "" if serves_ports else "1",
+            },
         )
     try:
         output, errors = await trio.to_thread.run_sync(
@@ -113,7 +121,7 @@ async def try_installed_program(launch: Launch, hosts_fd: int) -> DryRunResult:
         reason = last_line.removeprefix("ibacm: ")[:_LONGEST_REASON] or f"status {child.returncode}"
         if b"usage:" in (output + errors).lower():
             reason = "it is a release that cannot take over clients, such as 0.1.0 or the C daemon"
-        raise ServiceError(f"{command[0]} would not start: {reason}")
+        raise ServiceError(f"{command[0]} would not serve: {reason}")
     try:
         said = json.loads(output.splitlines()[-1])
         return DryRunResult(*(said[field.name] for field in attrs.fields(DryRunResult)))

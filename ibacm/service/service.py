@@ -226,7 +226,8 @@ class Service:
                     with trying_to("prepare the dry run"):
                         hosts = memory_file("ibacm-hosts", b"")
                     on_failure.callback(os.close, hosts)
-                    result = await try_installed_program(self._launch, hosts)
+                    serves_ports = bool(daemon.resolver.devices.ports)
+                    result = await try_installed_program(self._launch, hosts, serves_ports)
                     # In a thread: it looks up a name, and files.
                     problems = await trio.to_thread.run_sync(
                         self._check_change, result, daemon.context.config, abandon_on_cancel=True

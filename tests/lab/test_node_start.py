@@ -20,8 +20,11 @@ def test_without_pyverbs_it_stays_up_declines_and_says_why(lab, tmp_path):
     assert "cannot load pyverbs" in lab.wait_for_log("host1", "cannot use")
     with libacm.Client(lab.socket("host1")) as client, pytest.raises(libacm.AcmError):
         client.resolve(libacm.Lid(12))
-    (problem,) = json.loads(lab.run("host1", *hidden, OUR_IBACM, "--dry-run").stdout)["problems"]
-    assert "cannot load pyverbs" in problem
+    dry_run = lab.run("host1", *hidden, OUR_IBACM, "--dry-run", check=False)
+    assert (dry_run.returncode, "cannot load pyverbs" in dry_run.stdout) == (1, True)
+    # It serves no port, so a restart loses nothing.
+    (problem,) = json.loads(lab.run("host1", OUR_ACME, "restart", "--json").stdout)["problems"]
+    assert "every request will be declined: cannot load pyverbs" in problem
 
 
 def test_a_c_peer_answers_the_first_try_after_we_announced_and_restarted(lab):

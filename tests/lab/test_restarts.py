@@ -131,6 +131,7 @@ def test_acme_restart_runs_the_installed_program_only_if_it_starts(lab):
         assert job.ask(HOST2) == lid_of("host2")
         for text, reason in [
             (good.replace("ibacm.cli", "ibacm.absent"), "No module named 'ibacm.absent'"),
+            (good.replace("import sys", "import sys; sys.modules['pyverbs'] = None"), "pyverbs"),
             ('#!/bin/sh\nexec /usr/sbin/ibacm "$@"\n', "cannot take over clients"),
             ("#!/bin/sh\n", "not an ibacm"),
             ("", "Exec format error"),
