@@ -89,7 +89,13 @@ async def serve_kernel(
     )
     if not (context.options.kernel_requests and _join(sock, log)):
         # The kernel waits for any member of the group, and systemd may keep this socket open.
-        netlink.set_membership(sock, ls_messages.GROUP, False)
+        try:
+            netlink.set_membership(sock, ls_messages.GROUP, False)
+        except PermissionError:  # before Linux 6.12, leaving needs CAP_NET_ADMIN too
+            log.warning(
+                "each of the kernel's path requests waits for a time-out; give the daemon"
+                " CAP_NET_ADMIN, or remove ListenNetlink= from ibacm.socket"
+            )
         service.decline_all(netlink.drain(sock).datagrams)
         await trio.sleep_forever()
     events.take()

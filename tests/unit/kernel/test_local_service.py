@@ -240,3 +240,15 @@ async def test_with_kernel_requests_off_a_units_socket_leaves_the_group(served, 
     assert served.memberships == [False]
     assert (served.replies, waiting) == ([failure(inherited), failure(REQUEST)], {})
     assert served.rig.requests == []
+
+
+async def test_a_units_socket_that_may_not_leave_the_group_stops_nothing(
+    served, autojump_clock, monkeypatch, caplog
+):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(netlink, "set_membership", refuse)
+    await served.run()
+    assert served.scope.cancelled_caught
+    assert "remove ListenNetlink=" in caplog.messages[-1]
