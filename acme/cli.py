@@ -64,6 +64,11 @@ def _is_or_holds(error: BaseException, kind: type[BaseException]) -> bool:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if argv is None:
+        # The daemon tells acme's probes from other programs' requests by the process name,
+        # which is Python's after `python -m`, or if the launcher had to look for a newer one.
+        with contextlib.suppress(OSError), open("/proc/self/comm", "w") as comm:
+            comm.write("acme")
     for name in "stdout", "stderr":
         # Closed, as by `2>&-`. Left as None, print() would put the errors among the output.
         if getattr(sys, name) is None:

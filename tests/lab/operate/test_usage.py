@@ -37,8 +37,9 @@ def test_a_trial_from_observing_to_live_and_back(lab, server_mode):
         assert job.ask("192.0.2.2") == 0
         wait_for(lambda: callers(lab)["job", "root"]["audits_agreed"] == 1)
 
-        for tool in C_ACME, OUR_ACME:
-            assert "dlid: 12" in lab.run("host1", tool, "-f", "i", "-d", "192.0.2.2").stdout
+        # The second is how the packages' launcher runs it where python3 is too old.
+        for tool in [C_ACME], [sys.executable, OUR_ACME]:
+            assert "dlid: 12" in lab.run("host1", *tool, "-f", "i", "-d", "192.0.2.2").stdout
         assert lab.run("host1", sys.executable, "-c", WITH_LIBACM).stdout == "12\n"
 
         reload("no")
