@@ -104,10 +104,11 @@ def summary(report: UsageReport) -> str:
     period = f"in the last {duration(time.time() - report.since)}"
     total = of_this_node(report.totals)
     if not total.requests:
-        return (
-            "Nothing on this node uses ibacm:"
-            f" no program or kernel service has asked for a path {period}."
-        )
+        if report.serves_kernel:
+            reason = f"no program or kernel service has asked for a path {period}"
+        else:
+            reason = f"it does not listen to the kernel, and no program has asked {period}"
+        return f"Nothing on this node uses ibacm: {reason}."
     kinds = {Kind.PROGRAM: "programs", Kind.KERNEL: "the kernel"}
     who = [name for kind, name in kinds.items() if report.totals.get(kind, Tally()).requests]
     outcomes = []

@@ -93,8 +93,10 @@ async def _execute(
     if request.command is Command.STATUS:
         return to_json(await report_status(daemon, connection.take_turn))
     if request.command is Command.USAGE:
-        context = daemon.resolver.context
-        return to_json(report_usage(context.usage, context.options.observe, ordinary_user))
+        usage, observing = daemon.resolver.context.usage, daemon.resolver.context.options.observe
+        return to_json(
+            report_usage(usage, observing, ordinary_user, serves_kernel=daemon.serves_kernel)
+        )
     if request.command is Command.LIST:
         return await _list(daemon, Selection(request.addresses), connection)
     if request.command in (Command.FLUSH, Command.DROP):

@@ -20,12 +20,15 @@ class CallerUsage(Tally):
 class UsageReport:
     since: float  # in Unix time
     observing: bool
+    serves_kernel: bool
     complete: bool  # no row is hidden from the user who asked
     callers: list[CallerUsage]
     totals: dict[str, Tally]  # by kind, with the hidden rows
 
 
-def report_usage(usage: Usage, observing: bool, only_uid: Optional[int]) -> UsageReport:
+def report_usage(
+    usage: Usage, observing: bool, only_uid: Optional[int], *, serves_kernel: bool = True
+) -> UsageReport:
     """With `only_uid`, leave out remote hosts and the programs of other users."""
     rows = list(usage.rows())
     callers = [
@@ -36,6 +39,7 @@ def report_usage(usage: Usage, observing: bool, only_uid: Optional[int]) -> Usag
     return UsageReport(
         since=usage.since,
         observing=observing,
+        serves_kernel=serves_kernel,
         complete=len(callers) == len(rows),
         callers=callers,
         totals=usage.totals(),
