@@ -162,8 +162,8 @@ class Admission:
 
     def _read_descriptor_limit(self) -> None:
         self.open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        # The rest is for queue pairs, netlink, files and the control socket.
-        self._connected.capacity = self.open_files - min(128, self.open_files // 4)
+        # 128 are for queue pairs, netlink, files, the control socket and a restart.
+        self._connected.capacity = max(self.open_files - 128, self.open_files // 4)
         self._most_remote = min(self._context.limits.remote_clients, self.open_files // 4)
         self._uncontested = min(self._connected.uncontested, self._served.uncontested)
 

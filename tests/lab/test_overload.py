@@ -37,7 +37,7 @@ def resolve_count(sock):
     return int.from_bytes(reply.body[8:16], "big")
 
 
-@pytest.mark.parametrize("limit", [200, 100], ids=["by its own count", "by EMFILE"])
+@pytest.mark.parametrize("limit", [200, 60], ids=["by its own count", "by EMFILE"])
 def test_out_of_descriptors_it_serves_on_and_does_not_spin(lab, limit):
     pid = lab.start_ours("host1", wrapper=["prlimit", "--nofile=64:200"])
     assert resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, 200)) == (200, 200)

@@ -294,7 +294,7 @@ def test_acme_restart_succeeds_while_clients_hold_every_descriptor(lab, each_loo
     hide = hide.replace("'N'", "'IBACM_DESCRIPTORS'") * (control_socket != "passed on")
     program.write_text(Path(OUR_IBACM).read_text().replace("import sys", f"{hide}import sys"))
     program.chmod(0o755)
-    lab.run("host1", "prlimit", "--nofile=1024", "/run/ibacm-bin")
+    lab.run("host1", "prlimit", "--nofile=64", "/run/ibacm-bin")
     lab.wait_for_joins(host1=1)
     command = "/usr/bin/python3", "-c", HOLD, "AF_UNIX", "'/run/ibacm.sock'"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
