@@ -135,6 +135,7 @@ class Endpoint:
         cache.addresses.load(self._context.config.hosts, trio.current_time(), cache.settings)
         cache.failures.clear()
         cache.tick()
+        self.neighbours.check_all()
         self.lookups.end_needless()
 
     async def reconfigure(self) -> None:
@@ -189,9 +190,9 @@ class Endpoint:
             or (cache.failures and Key(key) in cache.failures)
         )
 
-    def _copy_overheard(self, key: bytes) -> None:
+    def _copy_overheard(self, address: Address) -> None:
         """Take an address from the endpoint that has heard it for us."""
-        theirs, now = self._listens_through.cache, trio.current_time()
+        theirs, key, now = self._listens_through.cache, address.key, trio.current_time()
         if theirs is not self.cache and self.cache.addresses.get(key) is None:
             row = theirs.addresses.get(key)
             if (
@@ -200,6 +201,7 @@ class Endpoint:
                 and theirs.is_confirmed(row, now)
             ):
                 self.cache.addresses.put(key, attrs.evolve(row, sequence=self.cache.tick()))
+                self.neighbours.check([address])  # that endpoint follows other interfaces
 
     # Clients.
 
@@ -218,7 +220,7 @@ class Endpoint:
         address, quota = request.destination, self._quota(request.remote)
         if address.is_ip:
             self.neighbours.start()
-        self._copy_overheard(address.key)
+        self._copy_overheard(address)
         if request.recheck:
             self.lookups.recheck(address, source, quota, reply)
         else:

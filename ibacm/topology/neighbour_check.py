@@ -1,7 +1,7 @@
-"""Keeps an endpoint's learnt IP addresses in agreement with the kernel's neighbour table.
+"""Keeps an endpoint's IP addresses in agreement with the kernel's neighbour table.
 
 With no daemon, a job connects to the GID that this table has for an address. So an address that
-we learnt from the table ends with its entry, and one that we learnt from a peer ends when the
+we learnt from the table ends with its entry. One from a peer or from the hosts file ends when the
 table gives another port: C's daemons, and hosts with none, do not announce an address that moves.
 """
 
@@ -28,6 +28,10 @@ class NeighbourCheck:
         if not self._has_started:
             self._has_started = True
             self._info.context.host.follow_neighbours()
+            self.check_all()
+
+    def check_all(self) -> None:
+        if self._has_started:
             self.check([*self._entries(), *self._learnt_from_the_table()])
 
     def start_if_restored(self) -> None:
@@ -46,9 +50,14 @@ class NeighbourCheck:
             else:
                 # By GUID, since an entry keeps its prefix after the SM has changed it.
                 is_elsewhere = gid is not None and gid.packed[8:] != row.gid[8:]
-                is_wrong = is_elsewhere and row.origin in (Origin.PEER, Origin.OVERHEARD)
-            if is_wrong:
-                self._cache.forget_address(ip.key)
+                is_wrong = is_elsewhere and row.origin is not Origin.LOCAL
+            if not is_wrong:
+                continue
+            if row.origin is Origin.PRELOADED:
+                # The entry may be the old one, so the next request looks the address up.
+                self._cache.addresses.refuted[ip.key] = row.gid, False
+                self._cache.tick()
+            self._cache.forget_address(ip.key)
 
     def _entries(self) -> Mapping[Address, Gid]:
         return self._info.context.host.known_neighbours(self._info.state.gid, self._info.pkey)

@@ -73,6 +73,21 @@ async def test_a_peers_address_ends_when_the_table_has_it_elsewhere(
     assert (await host1.path(VIP)).dgid == host3.gid
 
 
+@pytest.mark.parametrize("moves", ["before the first request", "later"])
+async def test_the_table_overrules_the_hosts_file(autojump_clock, cluster, moves):
+    host1, host2, host3 = cluster.add(), cluster.add(), cluster.add()
+    await host1.start(hosts={VIP: host2.gid})
+    if moves == "later":
+        assert (await host1.path(VIP)).dgid == host2.gid
+    for server in host3, host2:
+        host1.machine.set_neighbour(IP, server.gid)
+        await trio.sleep(0.001)
+        assert (await host1.path(VIP)).dgid == server.gid
+    host1.machine.set_neighbour(IP, None)  # the line was right last, so it counts again
+    await trio.sleep(0.001)
+    assert (await host1.path(VIP)).dgid == host2.gid
+
+
 async def test_the_table_is_not_followed_until_an_ip_is_asked_for(autojump_clock, cluster):
     host1, followed = cluster.add(), []
     host1.machine.follow_neighbours = lambda: followed.append(True)
