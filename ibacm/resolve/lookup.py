@@ -346,6 +346,8 @@ class Lookups:
             return
         if route and is_plausible(route, lookup.asked_at):
             self._set_deadline(lookup)
+            if lookup.waiters:  # the SA may be back, and an earlier try may hold up this check
+                self._info.sa.retry_if_quiet(STALE_AFTER)
             if cache.trust.can_sample(route.origin, route.sequence):
                 cache.trust.begin_check(route.gid)
         # OpenSM scans every port for a query by LID, so it is asked by GID if we know that.

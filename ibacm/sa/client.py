@@ -110,6 +110,12 @@ class SaClient(Retrier[SaQuery]):
         if self.last_answer <= since and not self._is_asking:
             self.submit(SaQuery(Method.GET, Attribute.CLASS_PORT_INFO))
 
+    def retry_if_quiet(self, seconds: float) -> None:
+        """Repeat the tries under way, if nothing has been sent or answered for so long."""
+        is_quiet = max(self._last_sent, self.last_answer) < trio.current_time() - seconds
+        for query in dict.fromkeys(self._by_tid.values()) if is_quiet else ():
+            self._retry_early(query)
+
     def submit(self, query: SaQuery, *, urgent: bool = False, can_wait: bool = False) -> SaQuery:
         if not self._is_asking:
             self._unanswered = 0
@@ -199,8 +205,11 @@ class SaClient(Retrier[SaQuery]):
             return
         self.window.note_trouble(query.sent_at, silent=True)
         # An SA that answers other queries has lost this one, so there is no reply to wait for.
-        is_lost = self.last_answer >= query.sent_at - _JUST_BEFORE
-        if is_lost and query.early_retries < _MOST_EARLY_RETRIES:
+        if self.last_answer >= query.sent_at - _JUST_BEFORE:
+            self._retry_early(query)
+
+    def _retry_early(self, query: SaQuery) -> None:
+        if query.early_retries < _MOST_EARLY_RETRIES:
             query.early_retries += 1
             self._retry_after(query, 0)
 

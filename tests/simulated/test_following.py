@@ -40,6 +40,19 @@ async def test_our_old_lid_is_never_served_stale(autojump_clock, cluster):
     assert await host1.status(12) == Status.ETIMEDOUT
 
 
+async def test_a_try_that_a_dead_sa_lost_does_not_hold_up_a_check(autojump_clock, cluster):
+    host1, host2, host3 = await cluster.start_hosts(3, sa_depth=1)
+    await lids(host1, [GID2, host3.gid])
+    cluster.subnet.sa.is_running = False
+    host2.change(lid=40)
+    host1.change()
+    await trio.sleep(0.01)
+    assert (await host1.path(host3.gid)).dlid == 13  # stale; its try keeps the only slot for 2 s
+    await trio.sleep(1.2)
+    cluster.subnet.sa.is_running = True
+    assert (await host1.path(GID2)).dlid == 40
+
+
 @pytest.mark.parametrize("route_prot", ["sa", "acm"])
 @pytest.mark.parametrize("news", ["event", "overheard", "announce"])
 async def test_a_peers_new_lid_is_learnt(autojump_clock, cluster, route_prot, news):
