@@ -128,7 +128,7 @@ def check_privileges(node: LocalNode) -> Finding:
         raise endpoints.lacks_net_raw(who)
     if node.status:
         endpoints.check_rights(node.status)
-    if "CAP_NET_ADMIN" not in held:
+    if "CAP_NET_ADMIN" not in held and option(node.status, "kernel_requests") != "no":
         return note(f"{who} lacks CAP_NET_ADMIN, so the kernel asks the SA for its own paths")
     return Finding(f"{who} has {', '.join(held)}")
 
