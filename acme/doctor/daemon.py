@@ -145,7 +145,7 @@ def check_port_file(node: LocalNode) -> Finding:
                 f"librdmacm goes to TCP port {port}; the daemon does not say if it listens"
             )
         if any(f"{host}:{port}" in status.listeners for host in _LOOPBACK_LISTENERS):
-            return _found_by_jobs(node, f"librdmacm finds the daemon at 127.0.0.1:{port}")
+            return Finding(f"librdmacm finds the daemon at 127.0.0.1:{port}")
         raise Broken(
             f"{port_files[-1]} sends librdmacm to TCP port {port}, where the daemon does not"
             " listen, so jobs go without it",
@@ -153,7 +153,7 @@ def check_port_file(node: LocalNode) -> Finding:
         )
     ours, link = (folder / os.path.basename(path) for path in LOCAL_SOCKETS)
     if link.is_socket() and (not ours.exists() or link.samefile(ours)):
-        return _found_by_jobs(node, f"none; librdmacm finds the daemon at {link}")
+        return Finding(f"none; librdmacm finds the daemon at {link}")
     if node.bound_socket:
         raise Broken(
             f"the socket is bound at {node.bound_socket}, but librdmacm looks only at"
@@ -167,16 +167,6 @@ def check_port_file(node: LocalNode) -> Finding:
     raise Broken(
         f"{link} does not lead to the daemon, so jobs go without it",
         f"`ln -sf {ours.name} {link}`",
-    )
-
-
-def _found_by_jobs(node: LocalNode, text: str) -> Finding:
-    if endpoints.option(node.status, "route_key") != "service_id":
-        return Finding(text)
-    return note(
-        f"{text}, but sends it no service ID, so jobs get the default SL despite `route_key"
-        " service_id`. To have them ask through the kernel, which sends one, set"
-        " `acme_plus_kernel_only yes` (under systemd, an empty Symlinks= for ibacm.socket)"
     )
 
 

@@ -24,6 +24,7 @@ class AddressRequest:
     recheck: bool = False  # ask the peers whatever the cache holds
     caller: Caller = Caller.CLIENT
     is_search: bool = False  # other subnets are asked too, so a failure here is not the answer
+    is_from_job: bool = False  # through librdmacm, which asks the kernel after any error
     decline: bool = False  # refuse it at once, with `Answer.declined`
 
 
@@ -36,11 +37,20 @@ class PathRequest:
     device_port: tuple[str, int] | None = None  # the kernel names the port that it means
     caller: Caller = Caller.CLIENT
     is_search: bool = False  # other subnets are asked too, so a failure here is not the answer
-    lacks_tid: bool = False  # as all of librdmacm's requests do, and none of libacm's
+    is_from_job: bool = False  # through librdmacm, which asks the kernel after any error
     decline: bool = False  # refuse it at once, with `Answer.declined`
 
 
 Request = Union[AddressRequest, PathRequest]
+
+
+def is_like_a_jobs(request: Request) -> bool:
+    """True if librdmacm could have sent it. That asks only by IP address or by path."""
+    if request.remote or request.caller is Caller.KERNEL:
+        return False
+    if isinstance(request, AddressRequest):
+        return request.destination.is_ip and not request.recheck
+    return not request.query_sa
 
 
 @attrs.frozen

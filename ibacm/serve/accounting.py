@@ -12,9 +12,9 @@ from libacm.path import PATH_RECORD
 from libacm.wire import Status
 
 from ..base.usage import ACME, KERNEL_OTHER, KERNEL_REPEAT, is_rdma_cm
-from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
+from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request, is_like_a_jobs
 from ..topology.resolver import Resolver
-from .observer import Observer, may_be_from_librdmacm
+from .observer import Observer
 
 _STATUS_NAMES = {status.value: status.name for status in Status}
 
@@ -30,13 +30,16 @@ class Accounting:
         """As `Resolver.resolve`. `slot` is the caller's, in `Usage`."""
         self._resolver.resolve(request, functools.partial(self._answer, slot, request, reply))
 
-    def is_to_decline(self, slot: int, transaction_id: bytes, request: Request) -> bool:
-        """Under `observe yes`, only the clients that cannot be jobs are answered."""
-        return (
-            self._context.options.observe
-            and self._usage.identities[slot] != ACME
-            and may_be_from_librdmacm(transaction_id, request)
-        )
+    def take_from_client(
+        self, slot: int, transaction_id: bytes, request: Request, reply: Reply
+    ) -> None:
+        """librdmacm leaves the ID zero. libacm never does, but the C `ib_acme` does too."""
+        is_tool = any(transaction_id) or self._usage.identities[slot] == ACME
+        if is_tool or not is_like_a_jobs(request):
+            self.resolve(slot, request, reply)
+        else:
+            take = self.decline if self._context.options.observe else self.resolve
+            take(slot, attrs.evolve(request, is_from_job=True), reply)
 
     def decline(self, slot: int, request: Request, reply: Reply) -> None:
         """Reply with an error at once, so that the caller asks the SA itself."""

@@ -93,10 +93,8 @@ class Dispatcher:
         share.waiting += 1
         pending = _Pending(self, client, request, self._hits.generation)
         try:
-            if self._accounting.is_to_decline(client.slot, request[TID_START:TID_END], parsed):
-                self._accounting.decline(client.slot, parsed, pending)
-            else:
-                self._accounting.resolve(client.slot, parsed, pending)
+            tid = request[TID_START:TID_END]
+            self._accounting.take_from_client(client.slot, tid, parsed, pending)
         except Exception:
             self._log_fault()
             pending(Answer(Status.EINVAL))

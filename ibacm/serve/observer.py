@@ -16,22 +16,12 @@ from ..base.usage import KERNEL_REPEAT, Kind
 from ..base.waiting import Future, Signal, start
 from ..resolve.audit import Finding
 from ..resolve.declined import Declined
-from ..resolve.requests import AddressRequest, Request
 
 # The pause after a sample, for each SA query that it sent and for the address query that it may
 # have sent. That keeps any one second under ten queries.
 _PAUSE = 0.125
 _MOST_QUEUED = 1024
 _REPEAT_SECONDS = 1.0  # within which the kernel asks again for a program that was declined
-
-
-def may_be_from_librdmacm(transaction_id: bytes, request: Request) -> bool:
-    """librdmacm leaves the ID zero, which libacm never does, and asks only by IP or by path."""
-    if any(transaction_id) or request.remote:
-        return False
-    if isinstance(request, AddressRequest):
-        return request.destination.is_ip and not request.recheck
-    return not request.query_sa
 
 
 class _Sample(NamedTuple):

@@ -76,7 +76,7 @@ def parse_resolve(request: bytes, remote: bool) -> Request:
             raise Refused(Status.EINVAL)
         path = PATH_RECORD.decode(entries[0].data)
         nodelay, query_sa = bool(flags & wire.NODELAY), bool(flags & wire.QUERY_SA)
-        return PathRequest(path, nodelay, query_sa, remote, lacks_tid=not any(request[8:16]))
+        return PathRequest(path, nodelay, query_sa, remote)
     source = destination = None
     nodelay = recheck = False
     for entry in entries:

@@ -15,7 +15,7 @@ from ..base.context import Context
 from ..base.counters import Count
 from ..cache.keys import Key
 from ..fabric.interface import PARTITION_MASK, Fabric, PortState
-from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request
+from ..resolve.requests import AddressRequest, Answer, PathRequest, Reply, Request, is_like_a_jobs
 from .devices import Devices
 from .endpoint import Endpoint
 from .search import Search, in_search_order
@@ -38,7 +38,12 @@ class Resolver:
 
     def resolve(self, request: Request, reply: Reply) -> None:
         self.context.totals.count(Count.RESOLVE)
-        if isinstance(request, PathRequest):
+        if is_ambiguous := self._is_ambiguous_for_a_job(request):
+            reply = functools.partial(_for_this_client_only, reply)
+        status: int
+        if is_ambiguous and request.is_from_job:
+            status = Status.ENODATA
+        elif isinstance(request, PathRequest):
             status = self._resolve_path(request, reply)
         else:
             status = self._resolve_address(request, reply)
@@ -86,6 +91,27 @@ class Resolver:
         # On another subnet the same LID is another machine.
         return [each for each in candidates if rails.is_primary(each) or not path.dlid][:1]
 
+    def _is_ambiguous_for_a_job(self, request: Request) -> bool:
+        """True if the right path depends on a service ID or a P_Key that librdmacm leaves out.
+
+        A job that is declined asks the kernel, which gives both.
+        """
+        if not is_like_a_jobs(request):
+            return False
+        needs_service_id = self.context.options.route_key == "service_id"
+        if isinstance(request, AddressRequest):
+            return needs_service_id
+        path = request.path
+        if needs_service_id and not path.service_id:
+            return True
+        # `rdma_resolve_route` sends only two GIDs. `ib_acme -f g` also sets `num_paths`.
+        if path.sgid == NO_GID or path.pkey or path.num_paths or path.dlid:
+            return False
+        return any(
+            len({pkey & PARTITION_MASK for pkey in endpoint.info.state.pkeys} - {0}) > 1
+            for endpoint in self._endpoints_for(request)
+        )
+
     def _index_addresses(self) -> None:
         before = self._owners
         self._owners = {
@@ -107,10 +133,6 @@ class Resolver:
         endpoints = self._endpoints_for(request)
         if not endpoints:
             return Status.ESRCADDR
-        if _may_mean_any_partition(request, endpoints[0].info.state):
-            if request.lacks_tid:
-                return Status.ENODATA  # librdmacm then asks the kernel, which knows the P_Key
-            reply = functools.partial(_for_this_client_only, reply)
         key = endpoints[0].key_for(request.path)
         if len(endpoints) == 1 or request.query_sa or request.decline:
             in_search_order(endpoints, key)[0].resolve_path(request, reply)
@@ -174,17 +196,6 @@ class Resolver:
 
 def _name_the_source(reply: Reply, source: Address, answer: Answer) -> None:
     reply(attrs.evolve(answer, chosen_source=source))
-
-
-def _may_mean_any_partition(request: PathRequest, port: PortState) -> bool:
-    """Whether it is like `rdma_resolve_route`'s, on a port that is in several partitions.
-
-    That sends two GIDs, and leaves out the job's P_Key. `ib_acme -f g` also sets `num_paths`.
-    """
-    path = request.path
-    if request.query_sa or path.sgid == NO_GID or path.pkey or path.num_paths or path.dlid:
-        return False
-    return len({pkey & PARTITION_MASK for pkey in port.pkeys} - {0}) > 1
 
 
 def _for_this_client_only(reply: Reply, answer: Answer) -> None:

@@ -98,8 +98,8 @@ def test_jobs_get_the_service_levels_of_the_qos_policy(changed_sm):
         assert (level("ucmatose", node2), level("ucmatose", node3)) == (0, 2)
         with over_our_paths(daemon):
             assert kernel_path(dgid=node2.gid(), sgid=node1.gid(), qos_class=0x123)[0].sl == 4
-    # librdmacm does not tell the daemon a job's service ID. The kernel does.
-    with daemon_or_control("route_key service_id\nacme_plus_kernel_only yes") as daemon:
+    # librdmacm gives no service ID, so it is declined. The kernel gives one.
+    with daemon_or_control("route_key service_id") as daemon:
         assert (level("ucmatose", node2), level("rping", node2)) == (0, 3)
 
 

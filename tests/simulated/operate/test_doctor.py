@@ -158,13 +158,6 @@ async def test_after_a_mismatch_all_is_not_well(desk, mock_clock, monkeypatch):
     assert (await desk.acme("doctor")).out.endswith("All is well.\n")
 
 
-async def test_jobs_that_send_no_service_id(desk, mock_clock):
-    await open_for_jobs(desk, route_key="service_id", acme_plus_kernel_only=True)
-    assert "jobs get the default SL" in (await doctor(desk))[1]["port file"]
-    Path(desk.service).with_name("ibacm.sock").unlink()
-    assert "default SL" not in (await doctor(desk))[1]["port file"]
-
-
 async def test_an_older_program_than_is_installed(desk, mock_clock, monkeypatch):
     await open_for_jobs(desk)
     running = ibacm.__version__

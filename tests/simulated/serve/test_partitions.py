@@ -1,10 +1,12 @@
-"""`rdma_resolve_route` sends two GIDs and no P_Key, whatever the job's partition."""
+"""What librdmacm leaves out: the job's service ID, and in `rdma_resolve_route` its P_Key."""
 
 import pytest
 
+from ibacm.cache.policy import Caller
+from ibacm.serve import callers
 from libacm.wire import Status
-from tests.messages import path, resolve
-from tests.served_cluster import BLUE, settle
+from tests.messages import lookup, path, resolve
+from tests.served_cluster import BLUE, open_site, settle
 
 GREEN = 0x8003  # no host has an address in it
 
@@ -45,3 +47,26 @@ async def test_others_are_answered_and_change_nothing(autojump_clock, site, clie
     for _ in range(3):
         assert (await client.ask(between(site, **asked))).path.pkey == pkey
     assert (await client.ask(between(site))).status == Status.ENODATA
+
+
+@pytest.mark.parametrize("form", ["by IP address", "by GIDs"])
+async def test_under_qos_by_service_id_only_jobs_are_declined(autojump_clock, monkeypatch, form):
+    def request(tid):
+        if form == "by IP address":
+            return lookup("192.0.2.2", None, tid=tid)
+        return between(site, tid, pkey=BLUE)
+
+    async with open_site(route_key="service_id") as site:
+        client = await site.connect()
+        for _ in range(3):
+            assert (await client.ask(request(tid=1))).path.dlid == site.host2.lid
+            assert (await client.ask(request(tid=0))).status == Status.ENODATA
+        assert site.host1.counters.error == 0
+        ipoib = await site.host1.ask(site.host2.gid, caller=Caller.KERNEL)
+        assert ipoib.answers[0].entry
+
+        monkeypatch.setattr(callers, "process_name", lambda pid: "ib_acme")
+        site.host1.daemon.context.usage.slots.clear()
+        c_tool = await site.connect()
+        assert (await c_tool.ask(request(tid=0))).path.dlid == site.host2.lid
+        assert (await client.ask(request(tid=0))).status == Status.ENODATA
