@@ -82,6 +82,7 @@ class Retrier(abc.ABC, Generic[Q]):
         self._widest = 0  # the greatest depth since the queue formed
         self._widened_at = -math.inf
         self._shed_at = -math.inf
+        self._arrivals = 0  # since the task's last turn
         self._wake = Signal()
 
     def __len__(self) -> int:
@@ -117,6 +118,7 @@ class Retrier(abc.ABC, Generic[Q]):
     def submit(self, query: Q, *, urgent: bool = False, can_wait: bool = False) -> Q:
         query.submitted = trio.current_time()
         self._open[query] = None
+        self._arrivals += 1
         self._queue.add(query, urgent=urgent, can_wait=can_wait)
         if len(self._slots) < self._depth or len(self._queue) > _SHORT_QUEUE:
             self._wake.set()
@@ -165,7 +167,9 @@ class Retrier(abc.ABC, Generic[Q]):
 
     async def run(self) -> NoReturn:
         while True:
-            for _ in range(_STEPS_IN_A_ROW):
+            # Each new query adds a step, or a flood would come in faster than it is refused.
+            steps, self._arrivals = _STEPS_IN_A_ROW + self._arrivals, 0
+            for _ in range(steps):
                 now = trio.current_time()
                 oldest = next(iter(self._open), None)
                 give_up_at = self._give_up_at(oldest) if oldest else math.inf

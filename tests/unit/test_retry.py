@@ -149,6 +149,16 @@ async def test_a_queue_is_cut_only_to_what_can_be_sent_in_six_seconds(
     assert max(each.ended for each in queries) < 7.5
 
 
+async def test_a_flood_is_refused_as_fast_as_it_comes(autojump_clock, client):
+    client.slot_seconds = 0.01
+    client.ask(1000)
+    await trio.sleep(1)
+    for _ in range(100):
+        client.ask(200)
+        await trio.lowlevel.checkpoint()
+    assert len(client) < 2000
+
+
 async def test_work_that_can_wait_is_refused_first(autojump_clock, client):
     client.round_trip = 0.01
     local = client.ask(400)
