@@ -1,7 +1,7 @@
 """A daemon that was paused over an event and a request takes the event first."""
 
+import ctypes
 import os
-import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,14 +12,33 @@ from tests.messages import exchange, lookup, path, resolve, take_replies
 from tests.waiting import wait_for
 
 
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+
+
+def ptrace(request, thread):
+    assert ctypes.CDLL(None).ptrace(request, thread, None, None) == 0
+
+
+def wait_until_no_thread_runs(pid):
+    def states():
+        stats = Path(f"/proc/{pid}/task").glob("*/stat")
+        return {stat.read_text().rpartition(") ")[2][0] for stat in stats}
+
+    wait_for(lambda: states() <= {"S", "t"}, what="the daemon's threads to sleep")
+
+
 @contextmanager
 def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
+    """Only the main thread. SIGSTOP would also stop the lab's adapter, which is another thread."""
+    wait_until_no_thread_runs(pid)
+    ptrace(PTRACE_SEIZE, pid)
+    ptrace(PTRACE_INTERRUPT, pid)
+    os.waitpid(pid, 0)
     try:
-        wait_for(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), what="the pause")
         yield
+        wait_until_no_thread_runs(pid)
     finally:
-        os.kill(pid, signal.SIGCONT)
+        ptrace(PTRACE_DETACH, pid)
 
 
 def reply_on(client):
