@@ -41,7 +41,7 @@ async def test_they_use_up_only_their_own_share(mock_clock, limit):
         await remote.send(lookup("nobody1"), lookup("nobody2"))
         assert (await remote.ask(lookup("nobody3"))).status == Status.ENOMEM
         assert (await local.ask(HOST2)).path.dlid == 12
-        assert (await remote.ask(HOST2)).path.dlid == 12
+        assert (await (await visit(site, REMOTE)).ask(HOST2)).path.dlid == 12
 
 
 async def test_they_displace_no_local_cache_entry(mock_clock):

@@ -38,20 +38,20 @@ def connect_as(monkeypatch):
 
 
 @pytest.fixture
-def open_files_64(monkeypatch):
+def open_files_176(monkeypatch):
     """That is 48 for clients, of which 6 are root's."""
-    limits = {"RLIMIT_NOFILE": resource.RLIMIT_NOFILE, "getrlimit": lambda _: (64, 64)}
+    limits = {"RLIMIT_NOFILE": resource.RLIMIT_NOFILE, "getrlimit": lambda _: (176, 176)}
     monkeypatch.setattr(accept, "resource", types.SimpleNamespace(**limits))
 
 
 async def test_only_the_user_past_their_share_is_turned_away(
-    autojump_clock, open_files_64, connect_as
+    autojump_clock, open_files_176, connect_as
 ):
     async with open_site() as site:
         limits = site.host1.daemon.server.admission
         alices = await connect_as(site, ALICE, 100)
         assert all([await client.is_hung_up_on() for client in alices[21:]])
-        assert (limits.open_files, limits.most_clients, limits.turned_away) == (64, 48, 79)
+        assert (limits.open_files, limits.most_clients, limits.turned_away) == (176, 48, 79)
         assert limits.users_at_limit() == {ALICE: 21}
         assert site.host1.log.lines(f"turned away a client of user {ALICE}")
         for client in *alices[:21], *await connect_as(site, BOB, 11):
