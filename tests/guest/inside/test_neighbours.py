@@ -10,11 +10,13 @@ import trio
 
 from ibacm.kernel import neighbours, netlink, rtnetlink
 from libacm.addresses import Address, Gid
+from tests.guest.inside.scenarios import wait_for_ipoib
 from tests.guest.inside.system import eventually, listeners, shell, without_net_admin
 from tests.guest_fabric import PATIENCE, node1, node2, node3
 
 GID, OLD, NEW = (Gid(node.gid()) for node in (node1, node2, node3))
 IPS = ["10.0.0.20", "2001:db8:1::20"]
+SCRATCH_IPS = ["10.0.0.99", "2001:db8:1::99"]
 ALL, ARP, IPV6, ICMPV6, SOLICITATION = 0x0003, 0x0806, 0x86DD, 58, 135
 FRAME_HEADER = struct.Struct(">4x16sH2x")  # IPoIB puts the destination before its own header
 
@@ -57,6 +59,10 @@ def peers(ib0):
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
         tap.bind(("ib0", ALL))
         others = Peers(tap)
+        # After a port has gone, the SM may route a new multicast group only at its next sweep.
+        others.give(node2, SCRATCH_IPS)
+        for ip in SCRATCH_IPS:
+            wait_for_ipoib(ip)
         yield others
         others.take_back()
 
