@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import collections
 import enum
@@ -35,7 +36,7 @@ class Counters:
 
     def __init__(self, total: Counters | None = None) -> None:
         self.own = [0] * len(Count)
-        self.hits = 0
+        self.hits = array.array("Q", [0])  # a buffer, which C can add to
         self._total = total
         self._parts: dict[str, Counters] = {}
 
@@ -56,7 +57,7 @@ class Counters:
 
     def read(self) -> wire.Counters:
         values = self.own.copy()
-        hits = self.hits + sum(part.hits for part in self._parts.values())
+        hits = sum(each.hits[0] for each in (self, *self._parts.values()))
         values[Count.RESOLVE] += hits
         values[Count.ROUTE_CACHE] += hits
         return wire.Counters(*values)

@@ -36,6 +36,9 @@ class Host(Protocol):
     def source_for(self, destination: Address) -> Address | None:
         """The source that the routing table picks for an IP address. Sends nothing."""
 
+    def known_source(self, ip: bytes) -> Address | None:
+        """The same, for a cache hit that cannot wait. None if the kernel must be asked."""
+
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
         """The GID behind an IP address on this port's and partition's IPoIB interface.
 

@@ -82,6 +82,9 @@ class _LinuxHost:
     def source_for(self, destination: Address) -> Address | None:
         return self._sources.source_for(destination)
 
+    def known_source(self, ip: bytes) -> Address | None:
+        return self._sources.known_source(ip)
+
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
         indexes = {each.index for each in self._interfaces() if each.is_on(port_gid, pkey)}
         try:

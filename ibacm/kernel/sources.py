@@ -24,7 +24,6 @@ _BUFFER = 65536
 QUESTIONS_BEFORE_READING, _MOST_ROUTES = 100, 2000
 # The kernel treats 0.0.0.0, multicast and broadcast apart from its tables.
 _FIXED_BOUNDS = 1, 1 << 24, 224 << 24, 240 << 24, 2**32 - 1
-_IPV4 = int(AddressType.IPV4)
 _LINK_LOCAL = Address.of("fe80::").key[:3]
 
 
@@ -41,11 +40,13 @@ class Sources:
         self._multipath: list[range] = []  # where the source may depend on a hash
         self._known: dict[int, Address] = {}  # by the range's number
 
+    def known_source(self, ip: bytes) -> Address | None:
+        return self._known.get(bisect.bisect(self._bounds, ip)) if len(ip) == 4 else None
+
     def source_for(self, destination: Address) -> Address | None:
         data = destination.data
-        is_in_range = self._bounds and destination.key[0] == _IPV4
-        number = bisect.bisect(self._bounds, data) if is_in_range else -1
-        if source := self._known.get(number):
+        is_in_range = self._bounds and destination.type is AddressType.IPV4
+        if is_in_range and (source := self.known_source(data)):
             return source
         # Every interface has the link-local prefix, and the kernel would pick any of them.
         if not destination.is_ip or destination.key.startswith(_LINK_LOCAL):
@@ -61,7 +62,7 @@ class Sources:
         if is_in_range and source and source != destination:
             value = int.from_bytes(data, "big")
             if not any(value in each for each in self._multipath):
-                self._known[number] = source
+                self._known[bisect.bisect(self._bounds, data)] = source
         return source
 
     def _ask(self, ip: Address) -> Address | None:

@@ -29,11 +29,12 @@ enum { TID_START = 8, TID_END = 16 };       /* as in shapes.py */
 enum { KERNEL_PADDING = 82 };               /* likewise */
 enum { NAME = 1, GID = 4, LID = 5 };        /* AddressType */
 enum { VALID = 1 };                         /* State */
-enum { GUID_SIZE = 8, GID_SIZE = 16, LONGEST_KEY = 80, LONGEST_REPLY = 256 };
+enum { TID_SIZE = TID_END - TID_START, GUID_SIZE = 8, GID_SIZE = 16 };
+enum { LONGEST_KEY = 80, LONGEST_REQUEST = 256, LONGEST_REPLY = 256 };
 
 /* The fields of the tuples in shapes.py. */
 enum { START, END, SHAPES, SPLIT, LAYOUT_FIELDS };
-enum { KEY_START, IS_PACKED, CACHE, COUNTERS, SLOT, REPLIES, LOOK_UP, SHAPE_FIELDS };
+enum { KEY_START, IS_PACKED, CACHE, ENDPOINT_HITS, SLOT, REPLIES, LOOK_UP, SHAPE_FIELDS };
 enum {
 	UNTIL, HITS, ROWS, LEAST_ROUTE, CLOCK_OFFSET, TEMPLATES, GUIDS, LIDS, LID_MASK,
 	HAS_OTHER_ROUTES, PREFIXES, HOSTS, HOSTS_UNTIL, PINNED, LEARNT, LEAST_ADDRESS, EXCEPTIONS,
@@ -66,8 +67,8 @@ typedef struct {
 	struct epoll_event batch[BATCH];
 } Loop;
 
-static PyObject *finder_type, *local_origin, *one;
-static struct { PyObject *hits, *gid, *origin, *state, *sequence, *expires, *listed; } names;
+static PyObject *finder_type, *local_origin;
+static struct { PyObject *gid, *origin, *state, *sequence, *expires, *listed; } names;
 
 /* Reading Python objects. After a failure an exception is set, and the callers give up. */
 
@@ -112,10 +113,38 @@ static void append(struct span *to, const void *data, Py_ssize_t size)
 	to->size += size;
 }
 
-/* Finding a hit. */
+/*
+ * A shape and its endpoint's tables, unpacked once for consecutive requests of that shape.
+ * Close it whenever Python code has run, which may have changed the tables or moved their buffers.
+ */
+struct view {
+	PyObject *shape, *tables, *parts; /* owned, or NULL */
+	char request[LONGEST_REQUEST];    /* the one that it was opened for */
+	Py_ssize_t size, start, end;      /* of that request, or 0 if it is not kept; its destination */
+	PyObject *table[TABLES_FIELDS];
+	struct span key_start, rows, guids, lids, prefixes[2], endpoint_hits, caller_hits;
+	double until, clock_offset, hosts_until;
+	long long slot, least_route, least_address, lid_mask;
+	Py_ssize_t exception_count;
+	bool is_packed, has_other_routes;
+	int template; /* whose reply `parts` and `part` are, or -1 */
+	struct span part[4];
+};
 
-/* A new reference, or NULL. `field` becomes the request's destination. */
-static PyObject *find_shape(PyObject *layouts, struct span request, struct span *field)
+static void close_view(struct view *view)
+{
+	Py_CLEAR(view->shape);
+	Py_CLEAR(view->tables);
+	Py_CLEAR(view->parts);
+	view->size = 0;
+}
+
+#define VIEW(name) \
+	__attribute__((cleanup(close_view))) struct view name; \
+	name.shape = name.tables = name.parts = NULL, name.size = 0
+
+/* A shape or a `ChooseShape`, as a borrowed reference, or NULL. Sets the destination's place. */
+static PyObject *find_shape(struct view *view, PyObject *layouts, struct span request)
 {
 	OWNED length = PyLong_FromSsize_t(request.size);
 	PyObject *list = length ? PyDict_GetItemWithError(layouts, length) : NULL;
@@ -125,36 +154,94 @@ static PyObject *find_shape(PyObject *layouts, struct span request, struct span 
 
 		if (!has_fields(layout, LAYOUT_FIELDS))
 			return NULL;
-		long long start = INTEGER(layout, START), end = INTEGER(layout, END);
+		long long start = view->start = INTEGER(layout, START);
+		long long end = view->end = INTEGER(layout, END);
 		if (start < TID_END || end < start || end > request.size)
 			return fail("layout"), NULL;
-		*field = (struct span){ request.data + start, end - start };
 
-		OWNED key = PyBytes_FromStringAndSize(NULL, request.size - (TID_END - TID_START) - field->size);
+		OWNED key = PyBytes_FromStringAndSize(NULL, request.size - TID_SIZE - (end - start));
 		if (!key)
 			return NULL;
 		struct span rest = { PyBytes_AsString(key), 0 };
 		append(&rest, request.data, TID_START);
 		append(&rest, request.data + TID_END, start - TID_END);
 		append(&rest, request.data + end, request.size - end);
-		if (!(shape = PyDict_GetItemWithError(FIELD(layout, SHAPES), key))) {
-			if (PyErr_Occurred())
-				return NULL;
-			continue;
-		}
-		Py_INCREF(shape);
-		if (PyTuple_Check(shape))
+		if ((shape = PyDict_GetItemWithError(FIELD(layout, SHAPES), key)) || PyErr_Occurred())
 			return shape;
-
-		OWNED choose = shape;
-		OWNED destination = PyBytes_FromStringAndSize(field->data, field->size);
-		shape = destination ? PyObject_CallFunctionObjArgs(choose, destination, NULL) : NULL;
-		if (shape == Py_None)
-			Py_CLEAR(shape);
-		return shape;
 	}
 	return NULL;
 }
+
+static bool read_buffers(struct view *view, Finder *finder)
+{
+	return read_buffer(view->table[ROWS], &view->rows) &&
+	       read_buffer(view->table[GUIDS], &view->guids) &&
+	       read_buffer(view->table[LIDS], &view->lids) &&
+	       read_buffer(FIELD(view->shape, ENDPOINT_HITS), &view->endpoint_hits) &&
+	       read_buffer(finder->caller_hits, &view->caller_hits) &&
+	       (view->lids.size == view->guids.size / GUID_SIZE * 2 || fail("index"));
+}
+
+static bool read_tables(struct view *view, Finder *finder)
+{
+	PyObject *shape = view->shape, *tables;
+
+	if (!has_fields(shape, SHAPE_FIELDS) || !read_bytes(FIELD(shape, KEY_START), &view->key_start))
+		return false;
+	tables = view->tables = PyObject_GetItem(finder->tables, FIELD(shape, CACHE));
+	if (!has_fields(tables, TABLES_FIELDS) || !has_fields(FIELD(tables, PREFIXES), 2))
+		return false;
+	for (int i = 0; i < TABLES_FIELDS; i++)
+		view->table[i] = FIELD(tables, i);
+	view->is_packed = FIELD(shape, IS_PACKED) == Py_True;
+	view->slot = FIELD(shape, SLOT) == Py_None ? -1 : INTEGER(shape, SLOT);
+	view->until = REAL(tables, UNTIL);
+	view->clock_offset = REAL(tables, CLOCK_OFFSET);
+	view->hosts_until = REAL(tables, HOSTS_UNTIL);
+	view->least_route = INTEGER(tables, LEAST_ROUTE);
+	view->least_address = INTEGER(tables, LEAST_ADDRESS);
+	view->lid_mask = INTEGER(tables, LID_MASK);
+	view->exception_count = PyTuple_Size(view->table[EXCEPTIONS]);
+	view->has_other_routes = PyDict_Size(view->table[HAS_OTHER_ROUTES]);
+	view->template = -1;
+	return !PyErr_Occurred() && read_bytes(FIELD(view->table[PREFIXES], 0), &view->prefixes[0]) &&
+	       read_bytes(FIELD(view->table[PREFIXES], 1), &view->prefixes[1]) &&
+	       read_buffers(view, finder);
+}
+
+static bool open_view(struct view *view, Finder *finder, PyObject *layouts, struct span request)
+{
+	close_view(view);
+
+	OWNED found = find_shape(view, layouts, request);
+	if (!found)
+		return false;
+	Py_INCREF(found);
+	if (!PyTuple_Check(found)) { /* the shape depends on the destination */
+		OWNED destination = PyBytes_FromStringAndSize(request.data + view->start,
+							      view->end - view->start);
+
+		view->shape = destination ? PyObject_CallFunctionObjArgs(found, destination, NULL) : NULL;
+		return view->shape != Py_None && read_tables(view, finder);
+	}
+	Py_INCREF(view->shape = found);
+	if (!read_tables(view, finder))
+		return false;
+	if (request.size <= LONGEST_REQUEST)
+		memcpy(view->request, request.data, view->size = request.size);
+	return true;
+}
+
+static bool has_shape(const struct view *view, struct span request)
+{
+	const char *ours = view->request, *theirs = request.data;
+
+	return view->size && request.size == view->size && !memcmp(ours, theirs, TID_START) &&
+	       !memcmp(ours + TID_END, theirs + TID_END, view->start - TID_END) &&
+	       !memcmp(ours + view->end, theirs + view->end, view->size - view->end);
+}
+
+/* Finding a hit. */
 
 static PyObject *make_key(struct span start, struct span field)
 {
@@ -172,7 +259,7 @@ static PyObject *make_key(struct span start, struct span field)
 	return PyBytes_FromStringAndSize(bytes, key.size);
 }
 
-static bool is_good_address(PyObject *row, PyObject *listed, PyObject *tables, double now)
+static bool is_good_address(const struct view *view, PyObject *row, PyObject *listed, double now)
 {
 	PyObject *wanted[] = { names.state, names.sequence, names.expires, names.origin, names.listed };
 	PyObject *got[5] = { NULL };
@@ -181,7 +268,7 @@ static bool is_good_address(PyObject *row, PyObject *listed, PyObject *tables, d
 	for (int i = 0; i < 5 && is_good; i++)
 		is_good = (got[i] = PyObject_GetAttr(row, wanted[i]));
 	is_good = is_good && PyLong_AsLong(got[0]) == VALID &&
-		  PyLong_AsLongLong(got[1]) >= INTEGER(tables, LEAST_ADDRESS) &&
+		  PyLong_AsLongLong(got[1]) >= view->least_address &&
 		  now < PyFloat_AsDouble(got[2]) && got[3] != local_origin &&
 		  PyObject_RichCompareBool(got[4], listed ? listed : Py_None, Py_EQ) == 1;
 	for (int i = 0; i < 5; i++)
@@ -190,20 +277,18 @@ static bool is_good_address(PyObject *row, PyObject *listed, PyObject *tables, d
 }
 
 /* The GID of a name or an IP address: a new reference, or NULL. */
-static PyObject *find_gid(PyObject *tables, PyObject *key, double now)
+static PyObject *find_gid(const struct view *view, PyObject *key, double now)
 {
-	PyObject *exceptions = FIELD(tables, EXCEPTIONS);
-
-	for (Py_ssize_t i = 0; i < PyTuple_Size(exceptions); i++)
-		if (PySequence_Contains(FIELD(exceptions, i), key))
+	for (Py_ssize_t i = 0; i < view->exception_count; i++)
+		if (PySequence_Contains(FIELD(view->table[EXCEPTIONS], i), key))
 			return NULL;
 
-	PyObject *listed = PyDict_GetItem(FIELD(tables, HOSTS), key);
-	PyObject *row = PyDict_GetItem(FIELD(tables, PINNED), key);
+	PyObject *listed = PyDict_GetItemWithError(view->table[HOSTS], key);
+	PyObject *row = PyDict_GetItemWithError(view->table[PINNED], key);
 
-	if (row || (row = PyDict_GetItem(FIELD(tables, LEARNT), key)))
-		return is_good_address(row, listed, tables, now) ? PyObject_GetAttr(row, names.gid) : NULL;
-	if (now >= REAL(tables, HOSTS_UNTIL))
+	if (row || (row = PyDict_GetItemWithError(view->table[LEARNT], key)))
+		return is_good_address(view, row, listed, now) ? PyObject_GetAttr(row, names.gid) : NULL;
+	if (now >= view->hosts_until)
 		return NULL;
 	Py_XINCREF(listed);
 	return listed;
@@ -211,101 +296,103 @@ static PyObject *find_gid(PyObject *tables, PyObject *key, double now)
 
 /* Each function that finds a LID gives 0 if there is none. */
 
-static unsigned lid_of_guid(PyObject *tables, const char *guid)
+static unsigned lid_of_guid(const struct view *view, const char *guid)
 {
-	struct span guids, lids;
+	const uint64_t *guids = (uint64_t *)view->guids.data, *first = guids;
+	Py_ssize_t count = view->guids.size / GUID_SIZE;
 	uint64_t wanted;
 
-	if (!read_buffer(FIELD(tables, GUIDS), &guids) || !read_buffer(FIELD(tables, LIDS), &lids))
-		return 0;
-	Py_ssize_t low = 0, high = guids.size / sizeof(uint64_t);
-	if (lids.size != high * (Py_ssize_t)sizeof(uint16_t))
-		return fail("index");
 	memcpy(&wanted, guid, GUID_SIZE);
 	wanted = be64toh(wanted);
-	while (low < high) {
-		Py_ssize_t middle = (low + high) / 2;
-		uint64_t found = ((uint64_t *)guids.data)[middle];
-
-		if (found == wanted)
-			return ((uint16_t *)lids.data)[middle];
-		if (found < wanted)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	return 0;
+	/* A binary search with no branch on the data, which the CPU could not predict. */
+	for (Py_ssize_t left = count; left > 1; left -= left / 2)
+		first += first[left / 2] <= wanted ? left / 2 : 0;
+	return count && *first == wanted ? ((uint16_t *)view->lids.data)[first - guids] : 0;
 }
 
-static unsigned lid_of_address(PyObject *tables, PyObject *key, double now)
+static unsigned lid_of_address(const struct view *view, PyObject *key, double now)
 {
-	OWNED found = find_gid(tables, key, now);
-	PyObject *prefixes = FIELD(tables, PREFIXES);
-	struct span gid, prefix;
+	OWNED found = find_gid(view, key, now);
+	struct span gid;
 
 	if (!read_bytes(found, &gid) || gid.size != GID_SIZE)
 		return 0;
-	for (int i = 0; i < 2 && read_bytes(FIELD(prefixes, i), &prefix); i++)
-		if (prefix.size == GID_SIZE - GUID_SIZE && !memcmp(gid.data, prefix.data, prefix.size))
-			return lid_of_guid(tables, gid.data + prefix.size);
+	for (const struct span *prefix = view->prefixes; prefix < view->prefixes + 2; prefix++)
+		if (prefix->size == GID_SIZE - GUID_SIZE && !memcmp(gid.data, prefix->data, prefix->size))
+			return lid_of_guid(view, gid.data + prefix->size);
 	return 0;
 }
 
-static unsigned find_lid(PyObject *tables, char kind, struct span field, PyObject *key, double now)
+static unsigned find_lid(const struct view *view, struct span field, PyObject *key, double now)
 {
+	char kind = view->key_start.data[0];
+
 	if (kind == GID)
-		return field.size == GUID_SIZE ? lid_of_guid(tables, field.data) : fail("GUID");
+		return field.size == GUID_SIZE ? lid_of_guid(view, field.data) : fail("GUID");
 	if (kind != LID)
-		return lid_of_address(tables, key, now);
+		return lid_of_address(view, key, now);
 	if (field.size != 2)
 		return fail("LID");
 
 	unsigned lid = (uint8_t)field.data[0] << 8 | (uint8_t)field.data[1];
-	OWNED base = PyLong_FromLongLong(lid & INTEGER(tables, LID_MASK));
+	if (!view->has_other_routes)
+		return lid;
 
-	return base && !PySequence_Contains(FIELD(tables, HAS_OTHER_ROUTES), base) ? lid : 0;
+	OWNED base = PyLong_FromLongLong(lid & view->lid_mask);
+	return base && !PySequence_Contains(view->table[HAS_OTHER_ROUTES], base) ? lid : 0;
+}
+
+/* False if the shape has no reply for a path with this template. */
+static bool read_parts(struct view *view, Finder *finder, int number)
+{
+	PyObject *template = PyList_GetItem(view->table[TEMPLATES], number);
+	Py_ssize_t size = TID_SIZE + GUID_SIZE + 2;
+
+	view->template = -1;
+	Py_CLEAR(view->parts);
+	view->parts = template ? PyObject_GetItem(FIELD(view->shape, REPLIES), template) : NULL;
+	/* That may have run Python code, to make the reply. */
+	if (view->parts == Py_None || !has_fields(view->parts, 4) || !read_buffers(view, finder))
+		return false;
+	for (int i = 0; i < 4; size += view->part[i++].size)
+		if (!read_bytes(FIELD(view->parts, i), &view->part[i]))
+			return false;
+	view->template = number;
+	return size <= LONGEST_REPLY || fail("reply");
 }
 
 /* Writes the reply from the packed row at this LID, if that may be served. */
-static bool reply_from_row(PyObject *shape, PyObject *tables, unsigned lid, const char *tid,
-			   double now, struct span *reply)
+static bool reply_from_row(struct view *view, Finder *finder, unsigned lid, char *tid, double now,
+			   struct span *reply)
 {
-	struct span rows, part;
 	struct row row;
 	double expires;
 
-	if (!read_buffer(FIELD(tables, ROWS), &rows) || (lid + 1) * sizeof(row) > (size_t)rows.size)
+	if ((lid + 1) * sizeof(row) > (size_t)view->rows.size)
 		return false;
-	memcpy(&row, rows.data + lid * sizeof(row), sizeof(row));
+	memcpy(&row, view->rows.data + lid * sizeof(row), sizeof(row));
 	uint64_t bits = le64toh(row.expires);
 	memcpy(&expires, &bits, sizeof(expires));
-	if (row.state != VALID || (int64_t)le64toh(row.sequence) < INTEGER(tables, LEAST_ROUTE) ||
-	    !(now < expires + REAL(tables, CLOCK_OFFSET)) || PyErr_Occurred())
+	if (row.state != VALID || (int64_t)le64toh(row.sequence) < view->least_route ||
+	    !(now < expires + view->clock_offset))
+		return false;
+	if (le16toh(row.template) != view->template && !read_parts(view, finder, le16toh(row.template)))
 		return false;
 
-	PyObject *template = PyList_GetItem(FIELD(tables, TEMPLATES), le16toh(row.template));
-	OWNED parts = template ? PyObject_GetItem(FIELD(shape, REPLIES), template) : NULL;
 	char dlid[] = { lid >> 8, lid };
-	struct span between[] = {
-		{ (char *)tid, TID_END - TID_START }, { row.guid, GUID_SIZE }, { dlid, 2 }, { dlid, 0 }
-	};
+	struct span between[] = { { tid, TID_SIZE }, { row.guid, GUID_SIZE }, { dlid, 2 }, { dlid, 0 } };
 
-	if (parts == Py_None || !has_fields(parts, 4))
-		return false;
 	for (int i = 0; i < 4; i++) {
-		if (!read_bytes(FIELD(parts, i), &part) ||
-		    reply->size + part.size + between[i].size > LONGEST_REPLY)
-			return fail("reply");
-		append(reply, part.data, part.size);
+		append(reply, view->part[i].data, view->part[i].size);
 		append(reply, between[i].data, between[i].size);
 	}
 	return true;
 }
 
-static bool reply_from_look_up(PyObject *shape, PyObject *key, const char *tid, double now,
+static bool reply_from_look_up(PyObject *shape, PyObject *key, char *tid, double now,
 			       struct span *reply)
 {
-	OWNED id = PyBytes_FromStringAndSize(tid, TID_END - TID_START);
+	OWNED id = PyBytes_FromStringAndSize(tid, TID_SIZE);
 	OWNED made = id ? PyObject_CallFunction(FIELD(shape, LOOK_UP), "OOd", key, id, now) : NULL;
 	struct span bytes;
 
@@ -319,55 +406,44 @@ static bool reply_from_look_up(PyObject *shape, PyObject *key, const char *tid, 
 
 static bool count_entry(PyObject *hits, PyObject *key)
 {
-	PyObject *before = PyDict_GetItem(hits, key);
-	OWNED after = before ? PyNumber_Add(before, one) : PyLong_FromLong(1);
+	PyObject *before = PyDict_GetItemWithError(hits, key);
+	long long count = before ? PyLong_AsLongLong(before) : 0;
+	OWNED after = PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(count + 1ULL);
 
 	return after && !PyDict_SetItem(hits, key, after);
 }
 
-static bool count_hit(Finder *finder, PyObject *shape, long long slot)
+static bool count_in(struct span counts, long long slot)
 {
-	OWNED before = PyObject_GetAttr(FIELD(shape, COUNTERS), names.hits);
-	OWNED after = before ? PyNumber_Add(before, one) : NULL;
-	struct span callers;
-
-	if (!after || PyObject_SetAttr(FIELD(shape, COUNTERS), names.hits, after))
-		return false;
-	if (FIELD(shape, SLOT) != Py_None)
-		slot = INTEGER(shape, SLOT);
-	if (!read_buffer(finder->caller_hits, &callers) || slot < 0 ||
-	    slot >= callers.size / (Py_ssize_t)sizeof(uint64_t))
+	if (slot < 0 || slot >= counts.size / (Py_ssize_t)sizeof(uint64_t))
 		return fail("slot");
-	((uint64_t *)callers.data)[slot]++;
+	((uint64_t *)counts.data)[slot]++;
 	return true;
 }
 
 /* `reply` starts empty, with room for LONGEST_REPLY. False for a miss, or with an exception. */
-static bool answer(Finder *finder, PyObject *layouts, struct span request, long long slot,
-		   double now, struct span *reply)
+static bool answer(Finder *finder, struct view *view, PyObject *layouts, struct span request,
+		   long long slot, double now, struct span *reply)
 {
-	struct span field = { 0 }, key_start;
-	OWNED shape = find_shape(layouts, request, &field);
-
-	if (!shape || !has_fields(shape, SHAPE_FIELDS) || !read_bytes(FIELD(shape, KEY_START), &key_start))
+	if (!(has_shape(view, request) || open_view(view, finder, layouts, request)) || now >= view->until)
 		return false;
 
-	OWNED tables = PyObject_GetItem(finder->tables, FIELD(shape, CACHE));
-	if (!has_fields(tables, TABLES_FIELDS) || now >= REAL(tables, UNTIL) || PyErr_Occurred())
-		return false;
+	struct span field = { request.data + view->start, view->end - view->start };
+	char *tid = request.data + TID_START;
+	OWNED key = make_key(view->key_start, field);
+	unsigned lid = key && view->is_packed ? find_lid(view, field, key, now) : 0;
 
-	OWNED key = make_key(key_start, field);
-	if (!key)
-		return false;
-
-	const char *tid = request.data + TID_START;
-	bool is_packed = FIELD(shape, IS_PACKED) == Py_True;
-	unsigned lid = is_packed ? find_lid(tables, key_start.data[0], field, key, now) : 0;
-
-	if (lid && !PyErr_Occurred() && reply_from_row(shape, tables, lid, tid, now, reply))
-		return count_entry(FIELD(tables, HITS), key) && count_hit(finder, shape, slot);
-	return !PyErr_Occurred() && reply_from_look_up(shape, key, tid, now, reply) &&
-	       count_hit(finder, shape, slot);
+	if (lid && !PyErr_Occurred() && reply_from_row(view, finder, lid, tid, now, reply)) {
+		if (!count_entry(view->table[HITS], key))
+			return false;
+	} else {
+		view->size = 0; /* Python code runs, so the next request opens the view again */
+		if (PyErr_Occurred() || !reply_from_look_up(view->shape, key, tid, now, reply) ||
+		    !read_buffers(view, finder))
+			return false;
+	}
+	return count_in(view->endpoint_hits, 0) &&
+	       count_in(view->caller_hits, view->slot < 0 ? slot : view->slot);
 }
 
 static PyObject *finder_answer(PyObject *self, PyObject *arguments)
@@ -377,11 +453,12 @@ static PyObject *finder_answer(PyObject *self, PyObject *arguments)
 	PyObject *layouts, *asked;
 	long long slot;
 	double now;
+	VIEW(view);
 
 	if (!PyArg_ParseTuple(arguments, "O!OLd", &PyDict_Type, &layouts, &asked, &slot, &now) ||
 	    !read_bytes(asked, &request))
 		return NULL;
-	if (answer((Finder *)self, layouts, request, slot, now, &reply))
+	if (answer((Finder *)self, &view, layouts, request, slot, now, &reply))
 		return PyBytes_FromStringAndSize(reply.data, reply.size);
 	if (PyErr_Occurred())
 		return NULL;
@@ -397,32 +474,34 @@ static PyObject *work(int fd, uint32_t events, const struct span *read)
 	return Py_BuildValue("iIN", fd, events, PyBytes_FromStringAndSize(read->data, read->size));
 }
 
-static bool try_answer(Loop *loop, PyObject *layouts, struct span request, long long slot,
-		       double now, struct span *reply)
+static bool try_answer(Loop *loop, struct view *view, PyObject *layouts, struct span request,
+		       long long slot, double now, struct span *reply)
 {
-	if (answer(loop->finder, layouts, request, slot, now, reply))
+	if (answer(loop->finder, view, layouts, request, slot, now, reply))
 		return true;
+	close_view(view);
 	if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
 		PyErr_Clear(); /* the server tries again, and reports it */
 	return false;
 }
 
-static void send_rest(Loop *loop, int fd, struct span reply, ssize_t sent)
+static void send_rest(Loop *loop, struct view *view, int fd, struct span reply, ssize_t sent)
 {
 	if (sent == reply.size)
 		return;
+	close_view(view);
 	loop->ends = 0; /* the server may wake a task */
 	sent = sent < 0 ? 0 : sent;
 	PyObject *rest = PyBytes_FromStringAndSize(reply.data + sent, reply.size - sent);
 	Py_XDECREF(PyObject_CallFunction(loop->send_rest, "iN", fd, rest));
 }
 
-static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now)
+static PyObject *serve_client(Loop *loop, struct view *view, int fd, uint32_t events, double now)
 {
 	char bytes[LONGEST_REPLY];
 	struct span page, reply = { bytes, 0 };
 	OWNED number = PyLong_FromLong(fd);
-	PyObject *known = number ? PyDict_GetItem(loop->plain, number) : NULL;
+	PyObject *known = number ? PyDict_GetItemWithError(loop->plain, number) : NULL;
 
 	if (!known)
 		return number ? work(fd, events, NULL) : NULL;
@@ -438,9 +517,10 @@ static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now)
 	struct span request = { page.data, recv(fd, page.data, READ_SIZE, 0) };
 	if (request.size < 0 && (errno == EAGAIN || errno == EINTR))
 		return NULL;
-	if (request.size > 0 && try_answer(loop, loop->client_layouts, request, slot, now, &reply)) {
+	if (request.size > 0 &&
+	    try_answer(loop, view, loop->client_layouts, request, slot, now, &reply)) {
 		*(volatile char *)page.data = 0; /* strikes the request from the journal */
-		send_rest(loop, fd, reply, send(fd, reply.data, reply.size, MSG_NOSIGNAL));
+		send_rest(loop, view, fd, reply, send(fd, reply.data, reply.size, MSG_NOSIGNAL));
 		return NULL;
 	}
 	if (PyErr_Occurred())
@@ -454,7 +534,7 @@ static PyObject *serve_client(Loop *loop, int fd, uint32_t events, double now)
 	return NULL;
 }
 
-static PyObject *serve_kernel(Loop *loop, int fd, double now)
+static PyObject *serve_kernel(Loop *loop, struct view *view, int fd, double now)
 {
 	char asked[READ_SIZE], bytes[LONGEST_REPLY];
 	struct sockaddr_nl kernel = { .nl_family = AF_NETLINK }, sender = kernel;
@@ -468,10 +548,10 @@ static PyObject *serve_kernel(Loop *loop, int fd, double now)
 		return NULL;
 	request.size = count;
 	memset(asked + KERNEL_PADDING, 0, 2); /* see without_padding in shapes.py */
-	if (!try_answer(loop, loop->kernel_layouts, request, 0, now, &reply))
+	if (!try_answer(loop, view, loop->kernel_layouts, request, 0, now, &reply))
 		return PyErr_Occurred() ? NULL : work(fd, EPOLLIN, &request);
 	count = sendto(fd, reply.data, reply.size, 0, (struct sockaddr *)&kernel, sizeof(kernel));
-	send_rest(loop, fd, reply, count);
+	send_rest(loop, view, fd, reply, count);
 	return NULL;
 }
 
@@ -536,16 +616,17 @@ static PyObject *loop_run(PyObject *self, PyObject *arguments)
 		}
 
 		double now = monotonic() + offset;
+		VIEW(view); /* for one batch, since other threads may run between two */
 
 		if (loop->count == 1 && !loop->next && loop->batch[0].data.fd == kernel_fd) {
 			loop->count = 0;
-			if ((found = serve_kernel(loop, kernel_fd, now)) || PyErr_Occurred())
+			if ((found = serve_kernel(loop, &view, kernel_fd, now)) || PyErr_Occurred())
 				return found;
 		}
 		while (loop->next < loop->count) {
 			struct epoll_event ready = loop->batch[loop->next++];
 
-			found = serve_client(loop, ready.data.fd, ready.events, now);
+			found = serve_client(loop, &view, ready.data.fd, ready.events, now);
 			if (found || PyErr_Occurred())
 				return found;
 		}
@@ -654,8 +735,8 @@ PyMODINIT_FUNC PyInit__hit_loop(void)
 	OWNED loop_type = origins ? PyType_FromSpec(&loop_spec) : NULL;
 
 	if (!loop_type || !(finder_type = PyType_FromSpec(&finder_spec)) ||
-	    !(local_origin = PyObject_GetAttrString(origins, "LOCAL")) || !(one = PyLong_FromLong(1)) ||
-	    !INTERN(hits) || !INTERN(gid) || !INTERN(origin) || !INTERN(state) || !INTERN(sequence) ||
+	    !(local_origin = PyObject_GetAttrString(origins, "LOCAL")) ||
+	    !INTERN(gid) || !INTERN(origin) || !INTERN(state) || !INTERN(sequence) ||
 	    !INTERN(expires) || !INTERN(listed) || PyObject_SetAttrString(module, "Loop", loop_type) ||
 	    PyObject_SetAttrString(module, "Finder", finder_type) ||
 	    PyModule_AddStringConstant(module, "VERSION", IBACM_VERSION))

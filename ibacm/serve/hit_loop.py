@@ -55,7 +55,7 @@ class Finder:
             return None
         if not isinstance(shape, Shape) and not (shape := shape(field)):
             return None
-        key_start, is_packed, cache, counters, own_slot, replies, look_up = shape
+        key_start, is_packed, cache, endpoint_hits, own_slot, replies, look_up = shape
         (
             until,
             hits,
@@ -115,7 +115,7 @@ class Finder:
                 reply = _join((head, tid, before, guid, middle, lid.to_bytes(2, "big"), after))
                 hits[key] = hits.get(key, 0) + 1
         if reply or (reply := look_up(key, tid, now)):
-            counters.hits += 1
+            endpoint_hits[0] += 1
             self._caller_hits[slot if own_slot is None else own_slot] += 1
         return reply
 

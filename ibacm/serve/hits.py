@@ -158,7 +158,7 @@ def _make_shape(endpoint: Endpoint, key: Key, replies: _Replies, slot: int | Non
     elif not key.is_port:
         is_packed &= not cache.settings.has_group_routes
     look_up = functools.partial(_look_up, cache, key.parameters, replies)
-    return Shape(key_start, is_packed, cache, endpoint.info.counters, slot, replies, look_up)
+    return Shape(key_start, is_packed, cache, endpoint.info.counters.hits, slot, replies, look_up)
 
 
 def _layout_for(layouts: Layouts, length: int, start: int, end: int) -> Layout:
@@ -180,7 +180,8 @@ class _BySource:
         self.shapes: dict[bytes, Shape] = {}
 
     def __call__(self, destination: bytes) -> Shape | None:
-        source = self._host.source_for(Address(self._kind, destination))
+        host = self._host
+        source = host.known_source(destination) or host.source_for(Address(self._kind, destination))
         return self.shapes.get(source.data) if source else None
 
 

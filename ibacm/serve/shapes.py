@@ -10,7 +10,6 @@ from array import array
 from collections.abc import Container, Mapping
 from typing import Callable, NamedTuple, Union
 
-from ..base.counters import Counters
 from ..cache.addresses import AddressRow
 from ..cache.cache import Cache
 
@@ -30,7 +29,7 @@ class Shape(NamedTuple):
     key_start: bytes  # with the destination's bytes after it, an `Address.key`
     is_packed: bool  # a packed row can answer it; otherwise only `look_up` can
     cache: Cache
-    counters: Counters
+    endpoint_hits: array[int]  # `Counters.hits`
     slot: int | None  # the caller's in `Usage.hits`, if the request tells who that is
     replies: Mapping[bytes, ReplyParts | None]  # by the path's template; None if it does not suit
     # Answers and counts a hit from any kind of row, given the key, the transaction ID and the time.
@@ -67,7 +66,7 @@ class Tables(NamedTuple):
     guids: array[int]
     lids: array[int]
     lid_mask: int  # gives a LID's base LID
-    has_other_routes: Container[bytes | int]  # the base LIDs whose packed rows do not tell all
+    has_other_routes: Mapping[bytes | int, object]  # base LIDs whose packed rows do not tell all
     prefixes: tuple[bytes, bytes]  # of the GIDs that name a port in this subnet
 
     hosts: Mapping[bytes, bytes]

@@ -138,6 +138,9 @@ class SimulatedMachine:
                 return own
         return None
 
+    def known_source(self, ip: bytes) -> Address | None:
+        return None
+
     async def find_neighbour(self, ip: Address, port_gid: Gid, pkey: int) -> Gid | None:
         await trio.lowlevel.checkpoint()
         return self.neighbours.get(ip)

@@ -19,7 +19,7 @@ _COUNTING = [
     ("hit_loop.py", r"self\._caller_hits\[.*", "pass"),
     ("hit_loop.py", r"(?s)    sock = _socket\.socket\(.*", "    os.set_blocking(fd, False)\n"
      '    return fd, b""\n'),
-    ("_hit_loop.c", r"(?s)\tif \(FIELD\(shape, SLOT\) != Py_None\).*?\[slot\]\+\+;", ""),
+    ("_hit_loop.c", r"count_in\(view->caller_hits.*", "true;"),
     ("_hit_loop.c", r"if \(getsockopt\(.*", "if (0) {"),
     ("accept.py", r"slots\.get\(credentials\)", "0"),
 ]  # fmt: skip

@@ -29,7 +29,7 @@ from tests.messages import DESTINATION, GID, LID, NAME, SOURCE, entry, lookup, p
 
 importlib.import_module("ibacm.serve._hit_loop")  # or the Python loop would be compared with itself
 
-INODE, SLOT = 2**63 + 5, 3
+INODE, SLOT, CLIENTS = 2**63 + 5, 3, 8
 LIDS = [20, 21, 22, 0xBFFF]
 OTHER_SUBNET = bytes.fromhex("fec0000000000001")
 GIDS = [LINK_LOCAL + bytes([first]) + b"guid..." for first in (1, 0x7F, 0x80, 0xFF)]
@@ -78,20 +78,23 @@ requests = st.one_of(
 )
 damage = st.none() | st.tuples(st.integers(0, 160), st.integers(0, 2), st.binary(max_size=2))
 asks = st.tuples(st.just("ask"), requests, st.binary(min_size=8, max_size=8), damage)
+batches = st.tuples(st.just("ask_together"), st.lists(requests, min_size=2, max_size=CLIENTS))
 
 
 class Runner:
-    """One loop, with one client."""
+    """One loop, with its clients."""
 
     def __init__(self, name, resolver, cleanup):
         with mock.patch.dict(os.environ, {LOOP_VARIABLE: name}):
             self.hits = hits = Hits(resolver)
         assert hits.loop_name == name
-        self.client, served = map(cleanup.enter_context, socket.socketpair())
-        epoll, self.inbox, self.fd = cleanup.enter_context(select.epoll()), Inbox(), served.fileno()
-        epoll.register(served, select.EPOLLIN)
+        epoll, self.inbox, self.clients = cleanup.enter_context(select.epoll()), Inbox(), {}
+        for _ in range(CLIENTS):
+            self.client, served = map(cleanup.enter_context, socket.socketpair())
+            epoll.register(served, select.EPOLLIN)
+            self.fd, self.clients[served.fileno()] = served.fileno(), self.client
         layouts = hits.client_layouts, hits.kernel_layouts
-        connections = {self.fd: (INODE, SLOT)}, {self.fd: None}, None
+        connections = dict.fromkeys(self.clients, (INODE, SLOT)), dict.fromkeys(self.clients), None
         self.loop = hits.module.Loop(hits.finder, *layouts, epoll, self.inbox, *connections)
 
     def ask(self, request):
@@ -108,6 +111,19 @@ class Runner:
         assert self.inbox.page[: len(request)] == request
         assert self.loop.run(offset, 0.0, -1, -1, None) is None
         return None
+
+    def ask_together(self, requests):
+        """As `ask` for each, from as many clients and in one batch."""
+        self.hits.forget_tables()
+        asking = dict(zip(self.clients, requests))
+        for fd, request in asking.items():
+            self.clients[fd].sendall(request)
+        offset = trio.current_time() - time.monotonic()
+        missed = {work[0] for work in iter(lambda: self.loop.run(offset, 0.0, -1, -1, None), None)}
+        return [
+            None if fd in missed else self.clients[fd].recv(4096, socket.MSG_DONTWAIT)
+            for fd in asking
+        ]
 
 
 class Rig:
@@ -167,6 +183,15 @@ class Rig:
             self._compare(request[:at] + added + request[at + removed :])
         self._compare(request)
 
+    def ask_together(self, requests):
+        """The compiled loop keeps what it has read for the batch's next request."""
+        for request in requests:
+            self._compare(request)
+        python, compiled = self.runners
+        singly = self._counted(lambda each: list(map(python.ask, each)), requests)
+        assert self._counted(python.ask_together, requests) == singly
+        assert self._counted(compiled.ask_together, requests) == singly
+
     def _compare(self, request):
         python, compiled = (self._counted(each.ask, request) for each in self.runners)
         assert python == compiled
@@ -225,13 +250,22 @@ def play(steps, **options):
 
 @settings(max_examples=60)
 @given(
-    st.lists(asks | asks | changes, min_size=10, max_size=60),
+    st.lists(asks | batches | changes, min_size=10, max_size=60),
     mostly("sa", "acm"),
     st.sampled_from([0, 60]),
 )
 @example([("ask", lookup("cn1"), bytes(8), (7, 153, b""))], "sa", 0)
 def test_a_hit_is_the_same_from_both_loops_and_the_slow_path(steps, route_prot, route_audit):
     play(steps, route_prot=route_prot, route_audit=route_audit)
+
+
+def test_a_batch_of_requests_that_differ_in_one_place_each():
+    routes = [("put_route", GIDS[1], LIDS[1], 3, Origin.SA, VALID, NEVER, 0)]
+    by_lid = [resolve(path(dlid=lid)) for lid in (20, 21, 22, 0xFFFF, 20)]
+    by_lid += [resolve(path(dlid=20, traffic_class=3)), resolve(path(dlid=20, pkey=0x8002))]
+    by_name = [lookup(name, source) for source in ("host1", "host2") for name in ADDRESSES[:3]]
+    by_gid = [resolve(path(dgid=gid)) for gid in GIDS]
+    assert play([*routes, *(("ask_together", each) for each in (by_lid, by_name, by_gid))]) == 8
 
 
 def test_each_form_is_a_hit_once_its_shape_is_known():
