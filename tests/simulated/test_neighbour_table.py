@@ -79,13 +79,26 @@ async def test_the_table_overrules_the_hosts_file(autojump_clock, cluster, moves
     await host1.start(hosts={VIP: host2.gid})
     if moves == "later":
         assert (await host1.path(VIP)).dgid == host2.gid
-    for server in host3, host2:
+    for server in host3, host2, host3, host2:
         host1.machine.set_neighbour(IP, server.gid)
         await trio.sleep(0.001)
         assert (await host1.path(VIP)).dgid == server.gid
     host1.machine.set_neighbour(IP, None)  # the line was right last, so it counts again
     await trio.sleep(0.001)
     assert (await host1.path(VIP)).dgid == host2.gid
+
+
+async def test_and_a_line_that_its_owner_has_confirmed(autojump_clock, cluster):
+    host1, host2, host3 = cluster.add(), cluster.add(), cluster.add()
+    await host1.start(hosts={VIP: host2.gid})
+    host2.machine.interfaces.append(InterfaceAddress(IP, host2.gid, 0xFFFF))
+    await host2.start(announce=True)
+    await trio.sleep(60)
+    assert (await host1.path(VIP)).dgid == host2.gid
+    await host2.stop()
+    host1.machine.set_neighbour(IP, host3.gid)
+    await trio.sleep(0.001)
+    assert (await host1.path(VIP)).dgid == host3.gid
 
 
 async def test_the_table_is_not_followed_until_an_ip_is_asked_for(autojump_clock, cluster):
