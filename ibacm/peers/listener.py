@@ -10,6 +10,7 @@ import trio
 
 from libacm.addresses import NO_GID, Address, Gid
 
+from ..cache.bounded import BoundedDict
 from ..cache.state import Origin
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import FIRST_MULTICAST_LID, Datagram, Target
@@ -21,6 +22,7 @@ from .groups import Groups
 from .responder import PendingResponse, Responder
 
 _BURST_SECONDS = 0.2  # a port's announcements come within this time of each other
+_MOST_UNPAIRED = 1024  # a full receive queue; beyond that, a request is only handled twice
 
 
 @attrs.frozen
@@ -51,11 +53,17 @@ class Listener:
     others: list[Listener] = attrs.Factory(list)
     _passed_on: dict[Gid, int] = attrs.Factory(dict)  # the LIDs that they have just been told
     _passed_on_until: float = -math.inf
+    # The datagrams that only one of the two receiving ports has had so far, and which port.
+    _unpaired: BoundedDict[Datagram, Listener] = attrs.Factory(lambda: BoundedDict(_MOST_UNPAIRED))
 
-    def take(self, datagram: Datagram, own_qpn: int) -> None:
+    def take(self, datagram: Datagram, handler: Listener) -> None:
+        """`handler` takes the requests for all ports on this subnet, and may be this one."""
         context, state = self._info.context, self._info.state
-        is_echo = (datagram.gid, datagram.qpn) == (state.gid, own_qpn)
-        if is_echo and self._ignores_echo(datagram.lid) and not self.others:
+        if handler.others:
+            if handler._unpaired.pop(datagram) not in (None, self):
+                return
+            handler._unpaired.put(datagram, self)
+        elif self._is_echo(datagram) and self._ignores_echo(datagram.lid):
             return
         try:
             message = parse_peer_message(datagram.payload)
@@ -69,19 +77,24 @@ class Listener:
             return context.drop("unsolicited", datagram.lid, "with our own GID")
         peer = PeerAddress(gid, datagram.lid, datagram.qpn, group)
         if isinstance(message, PeerRequest):
-            self._take_request(peer, message, is_echo)
-            if self.others:
-                self._pass_on(peer, message)
+            handler._take_request(peer, message)
+            if handler.others:
+                handler._pass_on(peer, message)
         elif address := self._client.take_response(message.tid):
             self._take_claim(peer, address, Origin.PEER)
         else:
             context.drop("unsolicited", datagram.lid)
 
+    def _is_echo(self, sender: Datagram | PeerAddress) -> bool:
+        channel = self._info.sender.channel
+        return bool(channel and (sender.gid, sender.qpn) == (self._info.state.gid, channel.qpn))
+
     def _ignores_echo(self, lid: int) -> bool:
         """Each of our requests comes back to us, which matters only with no local loopback."""
         return lid == self._info.state.lid and self._info.context.options.loopback_prot == "local"
 
-    def _take_request(self, peer: PeerAddress, request: PeerRequest, is_echo: bool) -> None:
+    def _take_request(self, peer: PeerAddress, request: PeerRequest) -> None:
+        is_echo = self._is_echo(peer)
         if is_echo and (self._ignores_echo(peer.lid) or not self._client.is_asking(request.tid)):
             return
         self._take_claim(peer, request.source, Origin.OVERHEARD)
@@ -101,8 +114,7 @@ class Listener:
             info = other._info
             is_for_it = source in info.addresses or destination in info.addresses
             if info.sender.channel and (is_for_it or other._has_entry(key)):
-                is_echo = (peer.gid, peer.qpn) == (info.state.gid, info.sender.channel.qpn)
-                other._take_request(peer, request, is_echo)
+                other._take_request(peer, request)
             elif is_news:
                 other._on_heard(peer, None, Origin.OVERHEARD)
 

@@ -22,6 +22,7 @@ from ..cache.state import Origin
 from ..endpoint_info import EndpointInfo
 from ..fabric.interface import (
     PARTITION_MASK,
+    Datagram,
     FabricError,
     LockedMemoryRefused,
     NotPermitted,
@@ -161,7 +162,7 @@ class Endpoint:
         self.lookups.close()
         self.cache.clear()
 
-    # Endpoints on one subnet, of which one receives the multicasts for all.
+    # Endpoints on one subnet, of which one handles the multicasts for all.
 
     @property
     def can_listen_for_others(self) -> bool:
@@ -169,13 +170,13 @@ class Endpoint:
         is_joined = self.groups.base is not None and not self.groups.problem
         return is_joined and not (self.info.sa.is_silent or self.cache.settings.has_group_routes)
 
-    def listen_through(self, endpoint: Endpoint) -> None:
-        """`endpoint` is this one, if it is to receive the multicasts itself."""
+    def listen_through(self, endpoint: Endpoint, *, receives: bool) -> None:
+        """`endpoint` handles the peers' requests, and may be this one."""
         self._leave_listener()
         self._listens_through = endpoint
         if endpoint is not self:
             endpoint._listener.others.append(self._listener)
-        self.groups.listen(endpoint is self)
+        self.groups.listen(receives)
 
     def _leave_listener(self) -> None:
         if self._listens_through is not self:
@@ -339,7 +340,7 @@ class Endpoint:
 
         def take_arrived() -> None:
             for datagram in () if self.is_closed else channel.take_arrived():
-                self._listener.take(datagram, channel.qpn)
+                self._take_datagram(datagram)
 
         try:
             async with trio.open_nursery() as nursery:
@@ -349,7 +350,7 @@ class Endpoint:
                 try:
                     with self._context.events.watch(channel.descriptors, take_arrived):
                         while True:
-                            self._listener.take(await channel.receive(), channel.qpn)
+                            self._take_datagram(await channel.receive())
                 except FabricError as broken:  # raised here, it would be wrapped in a group
                     error = broken
                     nursery.cancel_scope.cancel()
@@ -357,6 +358,9 @@ class Endpoint:
             await info.sender.close()
         if error:
             raise error
+
+    def _take_datagram(self, datagram: Datagram) -> None:
+        self._listener.take(datagram, self._listens_through._listener)
 
     def _lose_channel(self, error: FabricError) -> None:
         self.locked_memory_refused = isinstance(error, LockedMemoryRefused)

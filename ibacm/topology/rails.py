@@ -48,14 +48,15 @@ class Rails:
         return list(firsts.values())
 
     def choose_listeners(self) -> None:
-        """Let one endpoint of each subnet and P_Key receive the multicasts for all of them.
+        """Let one endpoint of each subnet and P_Key handle the multicasts for all of them.
 
         Otherwise a node with eight rails would handle each announcement and request eight times.
+        A second one receives them too, since a port whose switch is cut off gets no event.
         """
-        listeners: dict[Hashable, Endpoint] = {}
+        able: dict[Hashable, list[Endpoint]] = {}
         for endpoint in self.endpoints:
             if endpoint.can_listen_for_others:
-                listeners.setdefault((self._subnets[endpoint], endpoint.info.pkey), endpoint)
+                able.setdefault((self._subnets[endpoint], endpoint.info.pkey), []).append(endpoint)
         for endpoint in self.endpoints:
-            listener = listeners.get((self._subnets[endpoint], endpoint.info.pkey))
-            endpoint.listen_through(listener or endpoint)
+            listeners = able.get((self._subnets[endpoint], endpoint.info.pkey), [endpoint])
+            endpoint.listen_through(listeners[0], receives=endpoint in listeners[:2])

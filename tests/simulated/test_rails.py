@@ -202,7 +202,7 @@ async def test_a_name_that_moves_to_another_subnet_is_followed(autojump_clock, c
         assert (await host1.path("moving")).dgid == gid(host2, rail)
 
 
-# One port of each subnet receives the multicasts.
+# Two ports of each subnet receive the multicasts, and one handles them.
 
 
 def listening(node):
@@ -215,7 +215,7 @@ def listening(node):
 
 async def test_every_rail_answers_and_knows_what_was_announced(autojump_clock, cluster):
     host1, host2 = await settled(cluster, 2, announce=True)
-    assert listening(host1) == [0, 8]
+    assert listening(host1) == [0, 1, 8]
     for rail in range(9):
         path = await host1.path(f"2001:db8:{rail}::2")
         assert (path.sgid, path.dgid) == (gid(host1, rail), gid(host2, rail))
@@ -261,9 +261,39 @@ async def test_another_rail_listens_when_the_first_cannot(autojump_clock, cluste
     else:
         cluster.subnet.restart_sm(lid=3)
     await trio.sleep(3)
-    assert listening(host1) == [0 if fault == "new SM" else 1]
+    assert listening(host1) == ([0, 1] if fault == "new SM" else [1, 2])
     host2 = await cluster.add().start()
     assert (await host2.ask("host1-3")).seconds == 0
+
+
+async def test_an_idle_node_whose_first_rail_is_cut_off_still_hears(autojump_clock, cluster):
+    host1, _, host3 = await settled(cluster, 3, rails=(3,), announce=True)
+    assert (await host1.path(host3.gid, device_port=("ibsim2", 1))).dlid == 13
+    for channel in host1.port.channels.values():
+        channel.deliver = lambda datagram: None
+    cluster.lose = lambda packet: packet.source is host1.port
+    host3.change(lid=40)
+    await trio.sleep(5)
+    assert (await host1.path(host3.gid, device_port=("ibsim2", 1))).dlid == 40
+    host4 = await cluster.add().start()
+    for rail in 1, 2:
+        assert (await host4.path(f"host1-{rail + 1}")).dgid == gid(host1, rail)
+
+
+async def test_a_request_that_two_rails_receive_is_answered_once(autojump_clock, cluster):
+    (host1,) = await settled(cluster, 1, rails=(3,))
+    host2, responses = await cluster.add().start(), []
+
+    def lose_the_first_response(packet):
+        if packet.source in host1.rails and packet.datagram.payload[1] == ACM_CLASS:
+            responses.append(packet)
+            return len(responses) == 1
+
+    cluster.lose = lose_the_first_response
+    await trio.sleep(5)
+    await host2.path("host1-3")
+    await trio.sleep(5)
+    assert len(responses) == len(host2.address_requests()) == 2
 
 
 async def test_with_group_routes_every_rail_listens(autojump_clock, cluster):
