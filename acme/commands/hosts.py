@@ -152,11 +152,25 @@ class _HostsFile:
 
     def add_every_rail(self, our_numbers: Mapping[str, int], *, is_complete: bool) -> None:
         """Unless the list `is_complete`, a host may have more ports, and an earlier one."""
+        numbered = {
+            host: dict(sorted(zip(numbers_of(rails, our_numbers) or (), rails)))
+            for host, rails in self.hosts.items()
+        }
+        # A daemon never moves the host name to another subnet, such as a storage port's.
+        secondary = {
+            (rail.label, rail.adapter.listed_by)
+            for rails in numbered.values()
+            for rail in rails.values()
+            if rail.adapter.listed_by != rails[min(rails)].adapter.listed_by
+        }
         for host, rails in self.hosts.items():
-            if len(rails) == 1 and is_complete:
+            if is_complete and all((r.label, r.adapter.listed_by) in secondary for r in rails):
+                self._skip(rails[:1], f"the name {host} probably belongs to a port that is down")
+                self._add_numbered(host, numbered[host], is_complete=False)
+            elif len(rails) == 1 and is_complete:
                 self._add_only_port(host, rails[0])
-            elif numbers := numbers_of(rails, our_numbers):
-                self._add_numbered(host, dict(sorted(zip(numbers, rails))), is_complete)
+            elif numbered[host]:
+                self._add_numbered(host, numbered[host], is_complete)
             elif len(rails) == 1:
                 self._skip(rails, f"{host} may have a port on the missing subnet too")
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
+import attrs
 import trio
 
 from libacm.addresses import Gid, printable
@@ -31,9 +32,12 @@ async def fetch_adapters(fabric: Fabric) -> Inventory:
 
     async def ask(device: Device, name: str, port: int, state: PortState) -> None:
         try:
-            adapters.update({each.gid: each for each in await _fetch(device, port, state)})
+            found = await _fetch(device, port, state)
         except TableError as error:
             silent[state.gid] = f"{name} port {port}: {error}"
+        else:
+            ours = adapters[state.gid].listed_by if state.gid in adapters else state.gid
+            adapters.update({each.gid: attrs.evolve(each, listed_by=ours) for each in found})
 
     with contextlib.ExitStack() as devices:
         present = fabric.devices()

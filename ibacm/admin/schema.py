@@ -222,6 +222,7 @@ class Adapter:
     description: str  # whatever that node's root wrote, with control characters escaped
     node_guid: Optional[str] = None
     port_count: Optional[int] = None  # of its adapter
+    listed_by: Optional[str] = None  # the GID of a port of ours; the same for all on one subnet
 
 
 @attrs.frozen(kw_only=True)

@@ -158,10 +158,13 @@ async def _fetch(daemon: ServedDaemon) -> Document:
 
 
 async def _adapters(daemon: ServedDaemon) -> Document:
+    devices = daemon.resolver.devices
     try:
-        adapters, problems = await fetch_adapters(daemon.resolver.devices.fabric)
+        adapters, problems = await fetch_adapters(devices.fabric)
     except (FabricError, TableError) as error:
         raise Refusal(Code.FAILED, f"cannot list the adapters: {error}") from None
+    for lost in devices.history.lost_subnets(devices.ports):
+        problems.append(f"{lost.device} port {lost.port} is down")
     # An older acme would take a list without some subnet for the whole, so that has another key.
     key = "some_adapters" if problems else "adapters"
     return {key: [to_json(adapter) for adapter in adapters], "problems": problems}

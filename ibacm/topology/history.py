@@ -47,6 +47,12 @@ class PortHistory:
         names = {port.name for port in present}
         return [used for name, used in self._used.items() if name not in names]
 
+    def lost_subnets(self, present: Sequence[Port]) -> list[UsedPort]:
+        """One port for each subnet on which all our ports are now down or gone."""
+        reached = {None, *(self.subnet_of(port) for port in present if port.state.active)}
+        lost = {used.subnet: used for used in self._used.values() if used.subnet not in reached}
+        return list(lost.values())
+
     def follow(self, present: Sequence[Port]) -> None:
         self._follow_renames(present)
         active = {port.name: port for port in present if port.state.active}

@@ -160,6 +160,25 @@ async def test_a_silent_subnet_does_not_stop_the_others(desk, mock_clock, silent
     assert f"acme: a subnet is missing: ibsim{2 * silent} port 1: no reply in 16 s" in ran.err
 
 
+@pytest.mark.parametrize("down_on", [0, 1], ids=["this node", "another"])
+async def test_a_host_name_does_not_move_to_the_other_subnet(desk, mock_clock, down_on):
+    nodes = [
+        await desk.open(desk.cluster.add(rails=(1, 1))),
+        *await desk.cluster.start_hosts(2, rails=(1, 1)),
+    ]
+    await trio.testing.wait_all_tasks_blocked()
+    nodes[down_on].change_rail(0, active=False)
+    await trio.testing.wait_all_tasks_blocked()
+    names, _ = await listed(desk)
+    assert names.items() <= own_names(*nodes).items()
+    assert names.keys() >= {"host1-2", "host2-2", "host3-2"}
+    assert ("host3" in names) == bool(down_on)
+    ran = await desk.acme("hosts")
+    assert ("the name host2 probably" if down_on else "ibsim0 port 1 is down") in ran.err
+    server = await desk.cluster.add(rails=(0, 1)).start()
+    assert (await listed(desk))[0]["host4"] == server.gid
+
+
 async def test_unclear_ports_are_reported_until_one_is_chosen(desk, mock_clock):
     await desk.open()
     rails = [describe(desk.cluster.add(), text) for text in ("gpu HCA-1", "GPU HCA-2", "gpu-1")]
