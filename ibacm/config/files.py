@@ -6,7 +6,7 @@ import os
 
 import attrs
 
-from .load import Config, load_config, obstacle_to_writing
+from .load import Config, load_config, why_unwritable
 from .options import ADDRESS_FILE, OPTIONS_FILE
 
 KnownHosts = dict[str, dict[bytes, bytes]]  # `Config.hosts`, by the path of its file
@@ -31,7 +31,7 @@ class ConfigFiles:
         config = load_config(
             *self._paths(), strict=True, required=required, running=running.options
         )
-        if obstacle_to_writing(config.options, "log_file"):  # it stays where it is, SIGHUP or not
+        if why_unwritable(config.options, "log_file"):  # it stays where it is, SIGHUP or not
             options = attrs.evolve(config.options, log_file=running.options.log_file)
             return attrs.evolve(config, options=options)
         return config

@@ -63,9 +63,9 @@ def load_config(
     options = read(options_path, lambda report: read_options(report, running), optional=True)
     options = options or Options()
     problems += [
-        Problem(options_path, 0, obstacle)
+        Problem(options_path, 0, reason)
         for name in ("log_file", "lock_file")
-        if (obstacle := obstacle_to_writing(options, name))
+        if (reason := why_unwritable(options, name))
     ]
     allow_ips = options.support_ips_in_addr_cfg
     addresses = read(address_path, lambda report: read_addresses(report, allow_ips), optional=True)
@@ -79,7 +79,7 @@ def load_config(
     return Config(options, addresses, hosts or {}, tuple(problems), tuple(files))
 
 
-def obstacle_to_writing(options: Options, name: str) -> str | None:
+def why_unwritable(options: Options, name: str) -> str | None:
     path = getattr(options, name)
     if _lacks_folder(path):
         return f"the folder of {options.line(name)} does not exist"

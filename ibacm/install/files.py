@@ -51,8 +51,8 @@ def install_files(root: str, programs: Programs | None = None) -> None:
             f"the service will not start, since {on_node.ibacm} names its Python by this host's "
             "path; make the environment in a chroot of the image, or install the deb or rpm there"
         )
-    for obstacle in sandbox.files_out_of_reach(top, installer.carried.arguments):
-        _warn(f"{obstacle}; move it, or relax that setting with `systemctl edit ibacm`")
+    for problem in sandbox.files_out_of_reach(top, installer.carried.arguments):
+        _warn(f"{problem}; move it, or relax that setting with `systemctl edit ibacm`")
     if installer.changes:
         print("Next: systemctl daemon-reload && systemctl restart ibacm.service")
         print("If it runs the C daemon or 0.1.0, drain the node first: connected jobs would die")

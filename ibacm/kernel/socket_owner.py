@@ -32,6 +32,11 @@ _REQUEST = Struct(  # inet_diag_req_v2
 _REPLY = Struct(Padding(64), "user" / Int32un, "inode" / Int32un)  # inet_diag_msg
 
 
+def read_credentials(sock: socket.socket) -> bytes:
+    """The packed `CREDENTIALS` of the other end of a unix socket."""
+    return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+
+
 class TcpPeer(NamedTuple):
     """The socket at the other end, as sock_diag(7) tells it."""
 

@@ -14,6 +14,7 @@ from ..kernel.socket_owner import (
     is_loopback,
     process_name,
     process_with_socket,
+    read_credentials,
     tcp_peer,
 )
 from .connection import as_socket
@@ -39,9 +40,7 @@ class Callers:
         try:
             with as_socket(fd) as sock:
                 if sock.family == socket.AF_UNIX:
-                    return self._of_process(
-                        sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-                    )
+                    return self._of_process(read_credentials(sock))
                 return self._usage.slot_of(self._over_tcp(sock))
         except OSError:  # the peer has gone
             return self._usage.slot_of(_UNKNOWN_PROGRAM)

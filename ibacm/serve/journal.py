@@ -102,7 +102,8 @@ class Inbox:
         return self.page[:count]
 
     def clear(self) -> None:
-        self.words[READER] = 0  # first, since this alone makes the rest nobody's
+        # Clear the inode first: without it, a successor ignores the other two fields.
+        self.words[READER] = 0
         self.words[_COUNT] = self.page[0] = 0
 
 

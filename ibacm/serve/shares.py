@@ -6,7 +6,7 @@ import collections
 import os
 import socket
 
-from ..kernel.socket_owner import CREDENTIALS, tcp_peer_user
+from ..kernel.socket_owner import CREDENTIALS, read_credentials, tcp_peer_user
 from .connection import Client, as_socket
 
 UNKNOWN = -1  # stands for every user that cannot be told, as on another machine
@@ -50,8 +50,7 @@ class Shares:
 
 def credentials(sock: socket.socket) -> tuple[int, int]:
     """The process and the user at the other end of a unix socket."""
-    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-    pid, user, _ = CREDENTIALS.unpack(packed)
+    pid, user, _ = CREDENTIALS.unpack(read_credentials(sock))
     return pid, user
 
 

@@ -17,7 +17,7 @@ import trio
 from ibacm import __version__
 from ibacm.config.files import ConfigFiles, KnownHosts
 from ibacm.config.lines import ConfigError
-from ibacm.config.load import Config, obstacle_to_writing
+from ibacm.config.load import Config, why_unwritable
 from ibacm.daemon import Daemon
 from ibacm.fabric.interface import Fabric
 from ibacm.fabric.verbs import fabric_for
@@ -57,8 +57,8 @@ def dry_run(launch: Launch) -> str:
     except ConfigError as error:
         raise ServiceError(str(error)) from error
     options = config.options
-    if obstacle := obstacle_to_writing(options, "lock_file"):
-        raise ServiceError(obstacle)
+    if reason := why_unwritable(options, "lock_file"):
+        raise ServiceError(reason)
     if options.metrics_listen:
         importlib.import_module("ibacm.admin.scrapes")
     fabric = fabric_for(options.addr_prot)

@@ -11,7 +11,6 @@ from tests.lab_observe import Wire, counters, raw_client, wait_for_path
 from tests.messages import exchange, lookup, path, resolve, take_replies
 from tests.waiting import wait_for
 
-
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
