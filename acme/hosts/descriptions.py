@@ -10,6 +10,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ibacm.config.addresses import short_name
+
 from .operands import guess
 
 _HOST = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][\w.-]*", re.ASCII)
@@ -36,7 +38,7 @@ def read_description(text: str) -> Description | None:
     if not _HOST.fullmatch(host) or guess(host).format != "n":
         return None
     # With an empty host name, rdma-ndd writes only the device.
-    if host.lower().partition(".")[0] == "localhost" or (_is_usual(host) and not words):
+    if not short_name(host) or (_is_usual(host) and not words):
         return None
     devices = tuple(word for word in words if not _REMARK.fullmatch(word))
     if not all(_is_usual(word) or _RENAMED_DEVICE.fullmatch(word) for word in devices):

@@ -70,6 +70,7 @@ async def test_the_daemon_loads_what_it_prints(desk, mock_clock, name_service, t
         ("unknown adapter", None),
         ("localhost mlx5_0", None),
         ("localhost.localdomain HCA-1", None),
+        ("localhost6.localdomain6 mlx5_0", None),
         ("(none) mlx5_0", None),
         ("192.0.2.9 mlx5_0", None),
         ("192.0.2.999 mlx5_0", None),
