@@ -70,6 +70,7 @@ async def test_the_daemon_loads_what_it_prints(desk, mock_clock, name_service, t
         ("unknown adapter", None),
         ("localhost mlx5_0", None),
         ("localhost.localdomain HCA-1", None),
+        ("localhost6.localdomain6 mlx5_0", None),
         ("(none) mlx5_0", None),
         ("192.0.2.9 mlx5_0", None),
         ("192.0.2.999 mlx5_0", None),
@@ -158,6 +159,25 @@ async def test_a_silent_subnet_does_not_stop_the_others(desk, mock_clock, silent
     wanted = [node.name + number for node in nodes for number in numbers]
     assert (ran.status, ran.out) == (0, "".join(f"{name} {names[name]}\n" for name in wanted))
     assert f"acme: a subnet is missing: ibsim{2 * silent} port 1: no reply in 16 s" in ran.err
+
+
+@pytest.mark.parametrize("down_on", [0, 1], ids=["this node", "another"])
+async def test_a_host_name_does_not_move_to_the_other_subnet(desk, mock_clock, down_on):
+    nodes = [
+        await desk.open(desk.cluster.add(rails=(1, 1))),
+        *await desk.cluster.start_hosts(2, rails=(1, 1)),
+    ]
+    await trio.testing.wait_all_tasks_blocked()
+    nodes[down_on].change_rail(0, active=False)
+    await trio.testing.wait_all_tasks_blocked()
+    names, _ = await listed(desk)
+    assert names.items() <= own_names(*nodes).items()
+    assert names.keys() >= {"host1-2", "host2-2", "host3-2"}
+    assert ("host3" in names) == bool(down_on)
+    ran = await desk.acme("hosts")
+    assert ("the name host2 probably" if down_on else "ibsim0 port 1 is down") in ran.err
+    server = await desk.cluster.add(rails=(0, 1)).start()
+    assert (await listed(desk))[0]["host4"] == server.gid
 
 
 async def test_unclear_ports_are_reported_until_one_is_chosen(desk, mock_clock):
