@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 from typing import NoReturn
@@ -26,14 +27,14 @@ _REMEMBER_SECONDS = 1.0
 # Finding the process behind a TCP connection means searching /proc, while other clients wait.
 # So one search, a burst of them, and their share of the time are all limited.
 _LONGEST_SEARCH, _SEARCH_BURST, _SEARCH_SHARE = 0.02, 0.1, 0.02
+# The seconds left for searches, and as of when. A simulation's daemons share them.
+_allowance = trio.lowlevel.RunVar("allowance", default=(_SEARCH_BURST, -math.inf))
 
 
 class Callers:
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
         self._has_remembered = trio.Event()
-        self._search_seconds = _SEARCH_BURST
-        self._searched_at = time.monotonic()
 
     def identify(self, fd: int) -> int:
         """The caller's slot. Call it before the first reply, after which the program may exit."""
@@ -65,16 +66,14 @@ class Callers:
         host = sock.getpeername()[0]
         if not is_loopback(host):
             return Identity(Kind.REMOTE, host.removeprefix("::ffff:"))
-        now = time.monotonic()
-        earned = (now - self._searched_at) * _SEARCH_SHARE
-        self._search_seconds = min(_SEARCH_BURST, self._search_seconds + earned)
-        self._searched_at = now
-        if self._search_seconds <= 0:
+        now, (seconds, as_of) = time.monotonic(), _allowance.get()
+        seconds = min(_SEARCH_BURST, seconds + (now - as_of) * _SEARCH_SHARE)
+        if seconds <= 0:
             return _UNKNOWN_PROGRAM
         began = time.thread_time()
         peer = tcp_peer(sock)
         pid = peer and process_with_socket(peer, _LONGEST_SEARCH)
-        self._search_seconds -= time.thread_time() - began
+        _allowance.set((seconds - (time.thread_time() - began), now))
         return _program(pid, peer.uid) if peer else _UNKNOWN_PROGRAM
 
 
