@@ -11,8 +11,9 @@ from . import process
 from .errors import ServiceError, trying_to
 from .process import Launch
 
-# trio and construct import these. They cost 6 MB, most of it OpenSSL's, and time in each restart.
-_UNUSED_MODULES = ("ssl", "hmac", "hashlib", "idna", "pdb")
+# These are imported, mostly by trio and construct, but seldom or never used. They cost 7 MB, most
+# of it OpenSSL's, and time in each restart.
+_UNUSED_MODULES = "ssl hmac hashlib idna pdb difflib pickle shutil tempfile".split()
 
 _SERVING = b"\0"
 

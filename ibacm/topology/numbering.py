@@ -7,7 +7,6 @@ its numbers.
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -31,7 +30,8 @@ class PortNumbering:
         present = {each.slot or each.name: each.name for each, n in port_counts.items() if n}
         counts = {**self._by_slot, **self._by_name}
         # An adapter that has never been seen is probably of the same model as most others.
-        usual = statistics.mode(sorted(filter(None, counts.values())) or [1])
+        known = sorted(filter(None, counts.values()))
+        usual = max(known, key=known.count, default=1)
         return [
             (present[place], port + 1) if place in present else None
             for place in [*self._by_slot, *in_natural_order(self._by_name)]
