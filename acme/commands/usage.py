@@ -103,11 +103,10 @@ def summary(report: UsageReport) -> str:
     """One sentence. It leaves out acme's probes and remote hosts, which make no connection."""
     period = f"in the last {duration(time.time() - report.since)}"
     total = of_this_node(report.totals)
+    if not total.requests and not report.serves_kernel:
+        return f"No program has asked for a path {period}, and ibacm does not listen to the kernel."
     if not total.requests:
-        if report.serves_kernel:
-            reason = f"no program or kernel service has asked for a path {period}"
-        else:
-            reason = f"it does not listen to the kernel, and no program has asked {period}"
+        reason = f"no program or kernel service has asked for a path {period}"
         return f"Nothing on this node uses ibacm: {reason}."
     kinds = {Kind.PROGRAM: "programs", Kind.KERNEL: "the kernel"}
     who = [name for kind, name in kinds.items() if report.totals.get(kind, Tally()).requests]

@@ -38,7 +38,7 @@ def check_daemon(node: LocalNode) -> Finding:
         raise Broken(
             str(node.absence),
             "to switch to this one, drain the node (jobs that use the C daemon die when it stops),"
-            " then `ibacm --install-files /` and `systemctl restart ibacm`",
+            " then `systemctl restart ibacm`; after pip, first run `ibacm --install-files /`",
         )
     if isinstance(node.absence, Stuck):
         raise Broken(

@@ -268,7 +268,7 @@ class Service:
             self._log.configure(self._config.options)
             self._log.report(self._config.problems)
             result = await daemon.reload(self._config)
-        log.log(NOTICE, "reloaded: %s", ", ".join(result.changed) or "no option has changed")
+        log.log(NOTICE, "reloaded: %s", ", ".join(result.changed) or "the same options apply")
         if result.needs_restart:
             log.warning("not in force until `acme restart`: %s", ", ".join(result.needs_restart))
         return result

@@ -1,4 +1,4 @@
-"""One port receives the multicasts for the node's other ports on its subnet."""
+"""Two ports receive the multicasts for the node's other ports on its subnet."""
 
 import libacm
 from tests.guest.inside.scenarios import needs_a_daemon
@@ -15,7 +15,7 @@ def test_a_rail_that_does_not_listen_answers_and_takes_over():
         with peer.client() as client:
             return client.resolve(name).dgid
 
-    for rail in 1, 2:
+    for rail in 1, 2, 4:
         fabric("add", node1, rail)
     fabric("wait")
     try:
@@ -26,15 +26,15 @@ def test_a_rail_that_does_not_listen_answers_and_takes_over():
             peer.wait_until_ready()
             wait_for(lambda: all(subnets().values()), PATIENCE)
             found = subnets()
-            assert found["node1_0"] == found["node1_2"] != found["node1_1"]
-            assert gid_of("node1-3") == node1.gid(2)
+            assert found["node1_0"] == found["node1_2"] == found["node1_4"] != found["node1_1"]
+            assert (gid_of("node1-3"), gid_of("node1-4")) == (node1.gid(2), node1.gid(4))
             with daemon.client() as client:
                 assert client.resolve(libacm.Lid(102)).dgid == node2.gid()
             fabric("pull", node1, 0)
-            wait_for(lambda: len(daemon.control("status")["endpoints"]) == 2, PATIENCE)
+            wait_for(lambda: len(daemon.control("status")["endpoints"]) == 3, PATIENCE)
             assert gid_of("node1") == node1.gid(2)
     finally:
         fabric("plug", node1, 0)
-        for rail in 1, 2:
+        for rail in 1, 2, 4:
             fabric("remove", node1, rail)
         fabric("wait")

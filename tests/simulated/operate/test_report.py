@@ -67,4 +67,4 @@ async def test_a_section_that_fails_costs_only_itself(desk, mock_clock, monkeypa
     ran = await desk.acme("report", "--json")
     sections = ran.json["sections"]
     assert (ran.status, sections["Ports"][-1]) == (0, "ZeroDivisionError: division by zero")
-    assert "Nothing on this node uses ibacm" in sections["Usage"][-1]
+    assert "No program has asked" in sections["Usage"][-1]

@@ -30,7 +30,7 @@ async def test_an_unused_daemon_says_so(desk, mock_clock):
     await desk.open()
     status, out, _ = await desk.acme("usage")
     assert (status, out.count("\n")) == (0, 1)
-    assert out.startswith("Nothing on this node uses ibacm: it does not listen to the kernel,")
+    assert out.startswith("No program has asked for a path in the last")
 
 
 @pytest.mark.parametrize(
