@@ -9,7 +9,7 @@ ROWS = {
         *(hits.counting, hits.clients, tools.many, hits.monitored, hits.tcp),
         *(cold.under_load, cold.by_name, cold.peers, cold.by_lid),
         *(sizes.preloaded, sizes.in_use, sizes.listing, sizes.from_sa, sizes.routes, sizes.idle),
-        *(prefetch.job_start, prefetch.table, restart.restart),
+        *(prefetch.job_start, prefetch.table, restart.restart, restart.rewritten),
         *(tools.fleet, doctor.doctor, tools.start),
     )
 }
