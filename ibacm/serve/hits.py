@@ -167,8 +167,11 @@ def _layout_for(layouts: Layouts, length: int, start: int, end: int) -> Layout:
         if (layout.start, layout.end) == (start, end):
             return layout
     sizes = TID_START, TID_END - TID_START, start - TID_END, end - start, length - end
-    known.append(Layout(start, end, {}, struct.Struct("%ds" * 5 % sizes).unpack))
-    return known[-1]
+    layout = Layout(start, end, {}, struct.Struct("%ds" * 5 % sizes).unpack)
+    known.append(layout)
+    # DGID before DLID: a request with only a DGID also fits the shape of one that has both.
+    known.sort(key=lambda each: each.start)
+    return layout
 
 
 class _BySource:

@@ -268,6 +268,12 @@ def test_a_batch_of_requests_that_differ_in_one_place_each():
     assert play([*routes, *(("ask_together", each) for each in (by_lid, by_name, by_gid))]) == 8
 
 
+def test_a_request_with_a_gid_and_a_lid_does_not_hide_the_shape_with_only_the_gid():
+    both = resolve(path(dgid=GIDS[0], dlid=LIDS[0]))
+    by_gid = [resolve(path(dgid=gid)) for gid in (GIDS[1], GIDS[0])]
+    assert play([("ask", both, bytes(8), None), ("ask_together", by_gid)]) == 2
+
+
 def test_each_form_is_a_hit_once_its_shape_is_known():
     """So the property above is not met by loops that answer nothing."""
     forms = [
