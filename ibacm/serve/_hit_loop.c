@@ -75,6 +75,13 @@ static struct { PyObject *gid, *origin, *state, *sequence, *expires, *listed; } 
 static void release(PyObject **object) { Py_XDECREF(*object); }
 #define OWNED __attribute__((cleanup(release))) PyObject *
 
+/* The macro in 3.12's headers takes no reference, so an older Python would free None. */
+static PyObject *new_none(void)
+{
+	Py_INCREF(Py_None);
+	return Py_None;
+}
+
 static bool fail(const char *what)
 {
 	if (!PyErr_Occurred())
@@ -462,7 +469,7 @@ static PyObject *finder_answer(PyObject *self, PyObject *arguments)
 		return PyBytes_FromStringAndSize(reply.data, reply.size);
 	if (PyErr_Occurred())
 		return NULL;
-	Py_RETURN_NONE;
+	return new_none();
 }
 
 /* The loop. Its functions give the work for the server, or NULL to go on or for an exception. */
@@ -632,7 +639,7 @@ static PyObject *loop_run(PyObject *self, PyObject *arguments)
 		}
 		loop->count = 0;
 	} while (monotonic() <= loop->ends);
-	Py_RETURN_NONE;
+	return new_none();
 }
 
 static PyObject *accept_client(PyObject *Py_UNUSED(module), PyObject *listener)

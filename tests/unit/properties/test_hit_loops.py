@@ -14,6 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from etc import build_hit_loop
 from ibacm.cache.addresses import AddressRow
 from ibacm.cache.keys import PLAIN, PathParameters
 from ibacm.cache.routes import LINK_LOCAL, ORIGINS, Route, split_path
@@ -287,3 +288,8 @@ def test_each_form_is_a_hit_once_its_shape_is_known():
     for form in forms:
         steps = [("ask", request, b"some tid", None) for request in form]
         assert play(steps) == 2 * len(form) - 1
+
+
+def test_a_binary_from_new_headers_keeps_none_alive_in_an_old_python():
+    """In 3.12's headers these macros take no reference, even for the stable ABI of 3.9."""
+    assert "Py_RETURN_" not in build_hit_loop.SOURCE.read_text()
