@@ -13,7 +13,7 @@ from .process import Launch
 
 # These are imported, mostly by trio and construct, but seldom or never used. They cost 7 MB, most
 # of it OpenSSL's, and time in each restart.
-_UNUSED_MODULES = "ssl hmac hashlib idna pdb difflib pickle shutil tempfile".split()
+_UNUSED_MODULES = "ssl", "hmac", "hashlib", "idna", "pdb", "difflib", "pickle", "shutil", "tempfile"
 
 _SERVING = b"\0"
 
