@@ -1,6 +1,8 @@
 """The daemon's side of the client protocol, on any input."""
 
+import os
 import sys
+from unittest import mock
 
 import trio
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from trio.testing import MockClock
 
 from ibacm.resolve.requests import AddressRequest, Answer
 from ibacm.serve import protocol
+from ibacm.serve.hits import LOOP_VARIABLE
 from libacm import wire
 from libacm.addresses import Address, AddressType
 from libacm.path import PATH_RECORD
@@ -125,4 +128,6 @@ def test_a_daemon_answers_any_stream_alike_however_it_is_cut(stream, piece):
                     assert await client.ask(request) == reply
             await site.check_bystander()
 
-    trio.run(converse, clock=MockClock(autojump_threshold=0))
+    for loop in "compiled", "python":
+        with mock.patch.dict(os.environ, {LOOP_VARIABLE: loop}):
+            trio.run(converse, clock=MockClock(autojump_threshold=0))
