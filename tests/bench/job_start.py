@@ -117,8 +117,9 @@ async def _model(count, mode, round_trip, queue, answers_busy, ranks, folder):
             for _ in range(ranks):
                 Rank(job, node, known, random.sample(others, len(others))).carry_on()
         await job.done.wait()
-        job.result.queries = subnet.sa.path_queries + subnet.sa.table_queries - earlier
         job.result.seconds = trio.current_time() - started
+        await trio.sleep(1)  # for audits, which are sent after the answer
+        job.result.queries = subnet.sa.path_queries + subnet.sa.table_queries - earlier
     return job.result
 
 

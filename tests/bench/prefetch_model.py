@@ -133,7 +133,7 @@ def model(nodes, spread=None):
 def print_table(sizes):
     print(
         "| Ports | prefetch_spread | Event | Tables | Longest wait of a query | All routes in after"
-        " | Job start: SA queries | Without prefetch |"
+        " | Job start: SA queries besides audits | Without prefetch |"
     )
     print("| --- " * 8 + "|")
     for nodes in sizes:

@@ -32,16 +32,16 @@ def test_a_preload_asks_nothing():
     assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
 
 
-def test_with_auto_no_query_waits_a_second_and_the_job_sends_none():
+def test_with_auto_no_query_waits_a_second_and_no_route_is_missing():
     for phase in prefetch_model.model(1000):
         assert phase.longest_wait < 1 and phase.missing == 0
     _, at_once = prefetch_model.model(1000, spread=0)
     assert at_once.longest_wait > 4
 
 
-def test_whole_daemons_start_a_job_with_no_query_or_with_32_each_after_a_new_sm():
+def test_whole_daemons_start_a_job_with_one_audit_or_with_32_each_after_a_new_sm():
     result = model(40, "prefetch", round_trip=0.005, ranks=2)
-    assert (result.queries, result.failures, result.seconds) == (0, 0, 0)
+    assert (result.queries, result.failures, result.seconds) == (40, 0, 0)
     result = model(40, "prefetch, new SM", round_trip=0.005, queue=10_000, ranks=2)
     assert (result.queries, result.failures) == (32 * 40, 0)
 
