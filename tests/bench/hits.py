@@ -52,7 +52,7 @@ def _source(daemon, form):
 
 def _rates(stage, daemons, form, count=64, options="", **load):
     """Each daemon's hits a second."""
-    destinations, seconds = stage.destinations(form), stage.effort.seconds / 2
+    destinations, seconds = stage.destinations(form), stage.effort.seconds / 4
 
     def rate(daemon):
         source = _source(daemon, form)
@@ -61,7 +61,7 @@ def _rates(stage, daemons, form, count=64, options="", **load):
 
     for daemon in daemons:
         stage.preload(daemon, options)
-    return stage.figures(RATE, rate, *daemons)
+    return stage.with_rounds(3 * stage.effort.rounds - 2).figures(RATE, rate, *daemons)
 
 
 def first_use(stage):
@@ -103,13 +103,14 @@ def one_hit(stage):
     """The time of a hit, for one client."""
 
     def median(daemon):
-        seconds = stage.effort.seconds / 2
+        seconds = stage.effort.seconds / 5
         return daemon.measure_hits(1, seconds, stage.destinations(_lid))["p50_us"] / 1e6
 
     with stage.beside(programs.PYTHON_LOOP) as (python,):
         for daemon in *stage.both, python:
             stage.preload(daemon)
-        ours, c, in_python = stage.figures(MICROSECONDS, median, *stage.both, python)
+        many = stage.with_rounds(stage.effort.rounds**2)
+        ours, c, in_python = many.figures(MICROSECONDS, median, *stage.both, python)
     yield Line("Median time of one hit", ours, Target(at_most=1.05), c)
     yield Line("Median time of one hit, Python loop", in_python, Target(at_most=1.2), c)
 
@@ -216,8 +217,8 @@ def counting(stage):
     """What it costs to count the callers for `acme usage`."""
     uncounted = programs.without_counting(stage.lab.folder / "uncounted")
     loops = {"": programs.COMPILED_LOOP, ", Python loop": programs.PYTHON_LOOP}
-    many = stage.with_rounds(2 * stage.effort.rounds - 1)
-    seconds, destinations = stage.effort.seconds / 5, stage.destinations(_lid)
+    many = stage.with_rounds(2 * stage.effort.rounds**2 - 1)  # to tell 3% from the machine's drift
+    seconds, destinations = stage.effort.seconds / 10, stage.destinations(_lid)
 
     def cpu(daemon):
         return daemon.measure_hits(64, seconds, destinations, reconnect=reconnect)["cpu"]
