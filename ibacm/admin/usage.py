@@ -27,7 +27,7 @@ class UsageReport:
 
 
 def report_usage(
-    usage: Usage, observing: bool, only_uid: Optional[int], *, serves_kernel: bool = True
+    usage: Usage, observing: bool, only_uid: Optional[int], *, serves_kernel: bool
 ) -> UsageReport:
     """With `only_uid`, leave out remote hosts and the programs of other users."""
     rows = list(usage.rows())

@@ -95,6 +95,11 @@ class Addresses:
         self.pinned.pop(key, None)
         self.learnt.pop(key)
 
+    def refute(self, key: bytes, listed: bytes) -> None:
+        """Remove the row, and set aside its line, which the neighbour table contradicts."""
+        self.remove(key)
+        self.refuted[key] = listed, False
+
     def flush(self, key: bytes) -> None:
         """Forget the address. Its line counts again after the next load, even if refuted."""
         self.remove(key)

@@ -112,9 +112,9 @@ class SaClient(Retrier[SaQuery]):
 
     def retry_if_quiet(self, seconds: float) -> None:
         """Repeat the tries under way, if nothing has been sent or answered for so long."""
-        is_quiet = max(self._last_sent, self.last_answer) < trio.current_time() - seconds
-        for query in dict.fromkeys(self._by_tid.values()) if is_quiet else ():
-            self._retry_early(query)
+        if max(self._last_sent, self.last_answer) < trio.current_time() - seconds:
+            for query in dict.fromkeys(self._by_tid.values()):
+                self._retry_early(query)
 
     def submit(self, query: SaQuery, *, urgent: bool = False, can_wait: bool = False) -> SaQuery:
         if not self._is_asking:

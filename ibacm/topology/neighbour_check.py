@@ -55,8 +55,7 @@ class NeighbourCheck:
                 continue
             if row.origin is Origin.PRELOADED:
                 # The entry may be the old one, so the next request looks the address up.
-                self._cache.addresses.remove(ip.key)
-                self._cache.addresses.refuted[ip.key] = row.gid, False
+                self._cache.addresses.refute(ip.key, row.gid)
                 self._cache.tick()
             self._cache.forget_address(ip.key)
 

@@ -128,13 +128,13 @@ OBSERVED = Tally(requests=200, declined=200, would_hit=150, audits_agreed=9)
     ],
 )
 def test_the_closing_sentence(rows, observing, sentence):
-    assert summary(report_usage(usage_of(rows), observing, None)) == sentence
+    assert summary(report_usage(usage_of(rows), observing, None, serves_kernel=True)) == sentence
 
 
 def test_an_ordinary_user_sees_their_own_programs_and_a_true_sentence():
     secret = Identity(Kind.PROGRAM, "secret", 1001)
     usage = usage_of({each: Tally(requests=1) for each in (SOLVER, secret, REMOTE, IPOIB)})
-    report = report_usage(usage, False, 1000)
+    report = report_usage(usage, False, 1000, serves_kernel=True)
     assert {caller.name for caller in report.callers} == {"solver", "IPoIB"}
     *_, note, sentence = usage_lines(report)
     assert note.startswith("Only root sees")
